@@ -1,0 +1,50 @@
+"""The five hooks. A plugin is a module in the entry-point group `vkcore` that implements any of them.
+
+Each hook is called once for a registry, takes no arguments, and returns or yields frozen records. The order of
+plugins and records means nothing. A plugin's module must import without torch, which loading a program never needs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    from vkcore.registry.records import Decomposition, Ephemeral, HostOp, OpImpl, Pass, Pattern, Refusal, ResizeFn
+
+PLUGIN_API = 1  # a plugin states the version that it needs as `VKCORE_API = 1`
+
+hookspec = pluggy.HookspecMarker("vkcore")
+hookimpl = pluggy.HookimplMarker("vkcore")
+
+
+@hookspec
+def vk_partition_support() -> Iterable[Decomposition | Ephemeral | Refusal]:
+    """Say how ops reach the GPU, beyond having a kernel: by decomposition, at no cost, or not at all."""
+    raise NotImplementedError
+
+
+@hookspec
+def vk_pattern() -> Iterable[Pattern]:
+    """Name subgraphs, written as PyTorch functions, to replace with one op."""
+    raise NotImplementedError
+
+
+@hookspec
+def vk_pass() -> Iterable[Pass]:
+    """Add graph rewrites, and the options of `vkcore.compile` that steer them."""
+    raise NotImplementedError
+
+
+@hookspec
+def vk_op_impl() -> Iterable[OpImpl | HostOp]:
+    """Implement ops: as GPU dispatches, or as host arithmetic on scalars."""
+    raise NotImplementedError
+
+
+@hookspec
+def vk_resize_fn() -> Iterable[ResizeFn]:
+    """Give each GPU op's output shapes from its arguments. Every op with an OpImpl needs one."""
+    raise NotImplementedError

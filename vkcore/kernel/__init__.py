@@ -1,0 +1,1 @@
+"""What an op implementation uses to describe its dispatches. Nothing here calls Vulkan."""

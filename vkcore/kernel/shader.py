@@ -1,0 +1,97 @@
+"""A compiled shader, and the names of its parameters and constants, read from its SPIR-V."""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from vkcore.errors import VkcoreError
+
+MAX_PUSH_BYTES = 128  # all that Vulkan guarantees
+
+_NAME, _MEMBER_NAME, _TYPE_BOOL, _TYPE_INT, _TYPE_FLOAT, _TYPE_STRUCT, _TYPE_POINTER = 5, 6, 20, 21, 22, 30, 32
+_SPEC_CONSTANTS, _FUNCTION, _VARIABLE, _DECORATE, _MEMBER_DECORATE = (48, 49, 50), 54, 59, 71, 72
+_SPEC_ID, _OFFSET, _PUSH_CONSTANT = 1, 35, 9
+
+
+@dataclass(frozen=True)
+class Interface:
+    params: tuple[str, ...]  # the push constants, in order
+    layout: struct.Struct
+    constants: dict[str, tuple[int, str]]  # name -> (id, struct code)
+
+
+class Shader:
+    """`Shader(__file__, "scale")` is `shaders/scale.comp` beside that Python file, as compiled to `scale.spv`."""
+
+    def __init__(self, module_file: str | Path, name: str) -> None:
+        self.name = name
+        self.path = Path(module_file).parent / "shaders" / f"{name}.spv"
+
+    @cached_property
+    def code(self) -> bytes:
+        try:
+            code = self.path.read_bytes()
+        except OSError as error:
+            raise VkcoreError(f"Cannot read {self.path}: {error.strerror}. Run `vkcore build-shaders`.") from error
+        if len(code) % 4 or code[:4] != b"\x03\x02\x23\x07":
+            raise VkcoreError(f"{self.path} is not SPIR-V. Run `vkcore build-shaders`.")
+        return code
+
+    @cached_property
+    def interface(self) -> Interface:
+        interface = _reflect(self.code)
+        if interface.layout.size > MAX_PUSH_BYTES:
+            raise VkcoreError(f"Shader {self.name} has over {MAX_PUSH_BYTES} bytes of parameters. Pass some as a list.")
+        return interface
+
+
+def declarations(code: bytes) -> Iterator[tuple[int, int, list[int]]]:
+    """(byte offset, opcode, operands) of each instruction ahead of the first function."""
+    words, at = memoryview(code).cast("I"), 5
+    while at < len(words) and words[at] & 0xFFFF != _FUNCTION and words[at] >> 16:
+        yield at * 4, words[at] & 0xFFFF, words[at + 1 : at + (words[at] >> 16)].tolist()
+        at += words[at] >> 16
+
+
+def text_of(words: list[int]) -> str:
+    return struct.pack(f"<{len(words)}I", *words).partition(b"\0")[0].decode()
+
+
+def _reflect(code: bytes) -> Interface:
+    names: dict[object, str] = {}
+    codes: dict[int, str] = {}
+    parts: dict[int, list[int]] = {}
+    offsets: dict[tuple[int, int], int] = {}
+    spec_ids: dict[int, int] = {}
+    constants: dict[str, tuple[int, str]] = {}
+    block = 0
+    for _, opcode, operands in declarations(code):
+        if opcode == _NAME:
+            names[operands[0]] = text_of(operands[1:])
+        elif opcode == _MEMBER_NAME:
+            names[operands[0], operands[1]] = text_of(operands[2:])
+        elif opcode == _DECORATE and operands[1] == _SPEC_ID:
+            spec_ids[operands[0]] = operands[2]
+        elif opcode == _MEMBER_DECORATE and operands[2] == _OFFSET:
+            offsets[operands[0], operands[1]] = operands[3]
+        elif opcode == _TYPE_BOOL:
+            codes[operands[0]] = "I"
+        elif opcode == _TYPE_INT and operands[1] >= 32:
+            codes[operands[0]] = {32: "Ii", 64: "Qq"}[operands[1]][operands[2]]
+        elif opcode == _TYPE_FLOAT and operands[1] == 32:
+            codes[operands[0]] = "f"
+        elif opcode in (_TYPE_STRUCT, _TYPE_POINTER):
+            parts[operands[0]] = operands[1:]
+        elif opcode in _SPEC_CONSTANTS and operands[1] in spec_ids and operands[1] in names:
+            constants[names[operands[1]]] = spec_ids[operands[1]], codes[operands[0]]
+        elif opcode == _VARIABLE and operands[2] == _PUSH_CONSTANT:
+            block = parts[operands[0]][1]
+    layout = "<"
+    for member, kind in enumerate(parts.get(block, ())):
+        if kind not in codes:
+            raise VkcoreError(f"Shader parameter {names[block, member]} must be a 32- or 64-bit integer, or a float.")
+        layout += "x" * (offsets[block, member] - struct.calcsize(layout)) + codes[kind]
+    params = tuple(names[block, member] for member in range(len(parts.get(block, ()))))
+    return Interface(params, struct.Struct(layout), constants)

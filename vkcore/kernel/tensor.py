@@ -1,0 +1,158 @@
+"""A tensor on the GPU, as kernels see it while a call is planned."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from vkcore.program.dtypes import ITEMSIZE
+
+MAX_ELEMENTS = 2**31 - 1  # shaders index elements with 32 bits
+
+
+@dataclass(eq=False)
+class Storage:
+    """A range of memory, aligned to 256 bytes and readable up to the next multiple of 16."""
+
+    size: int
+    kind: str = "arena"  # or "weight", "state", "control", "input", "output"
+    address: int = 0  # for the arena and the staging buffers, an offset into them
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return tuple(reversed(strides))
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """Strides and offset count elements and are never negative. The methods return views."""
+
+    storage: Storage
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @staticmethod
+    def allocate(shape: Sequence[int], dtype: str, kind: str = "arena") -> Tensor:
+        count = math.prod(shape)
+        if count > MAX_ELEMENTS or any(size < 0 for size in shape):
+            raise ValueError(f"a tensor of shape {list(shape)} is outside 0 to {MAX_ELEMENTS} elements")
+        return Tensor(Storage(count * ITEMSIZE[dtype], kind), dtype, tuple(shape), dense_strides(shape))
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZE[self.dtype]
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements lie in row-major order with no gaps."""
+        step = 1
+        for size, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
+            if size != 1 and stride != step:
+                return 0 in self.shape
+            step *= size
+        return True
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """Its axes from the outermost in memory to the innermost."""
+        if self.is_dense:
+            return tuple(range(self.rank))
+        return tuple(sorted(range(self.rank), key=lambda axis: -self.strides[axis]))
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The bytes of its storage that it spans, as (first, past the last)."""
+        start = self.offset * self.itemsize
+        if 0 in self.shape:
+            return start, start
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return start, start + (last + 1) * self.itemsize
+
+    def is_aligned(self, elements: int) -> bool:
+        """Whether its last axis is contiguous and each run along it starts at a multiple of `elements`."""
+        outer = zip(self.shape[:-1], self.strides[:-1], strict=True)
+        return (
+            (self.rank == 0 or self.strides[-1] == 1 or self.shape[-1] <= 1)
+            and self.offset % elements == 0
+            and all(stride % elements == 0 for size, stride in outer if size > 1)
+        )
+
+    def strided(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> Tensor:
+        """Any view that starts `skip` elements further on. Raises ValueError if it leaves the storage."""
+        view = Tensor(self.storage, self.dtype, tuple(shape), tuple(strides), self.offset + skip)
+        if min((view.offset, *view.shape, *view.strides)) < 0 or view.numel > MAX_ELEMENTS:
+            raise ValueError(f"no view has shape {list(shape)} and strides {list(strides)}")
+        if view.numel and view.extent[1] > self.storage.size:
+            raise ValueError(f"a view of shape {list(shape)} reaches past its tensor")
+        return view
+
+    def permute(self, order: Sequence[int]) -> Tensor:
+        if sorted(axis + self.rank * (axis < 0) for axis in order) != list(range(self.rank)):
+            raise ValueError(f"{list(order)} is not an order of {self.rank} axes")
+        shape, strides = tuple(self.shape[axis] for axis in order), tuple(self.strides[axis] for axis in order)
+        return Tensor(self.storage, self.dtype, shape, strides, self.offset)
+
+    def narrow(self, axis: int, start: int, length: int, step: int = 1) -> Tensor:
+        if start < 0 or (length and start + (length - 1) * step >= self.shape[axis]):
+            raise ValueError(f"{length} items from {start} do not fit an axis of {self.shape[axis]}")
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = length, strides[axis] * step if length > 1 else strides[axis]
+        return self.strided(shape, strides, start * self.strides[axis])
+
+    def broadcast_to(self, shape: Sequence[int]) -> Tensor:
+        if tuple(shape) == self.shape:
+            return self
+        added = len(shape) - self.rank
+        if added < 0 or any(old not in (1, new) for old, new in zip(self.shape, shape[added:], strict=True)):
+            raise ValueError(f"{list(self.shape)} does not broadcast to {list(shape)}")
+        kept = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return self.strided(shape, [0] * added + kept)
+
+    def try_reshape(self, shape: Sequence[int]) -> Tensor | None:
+        """A view of this shape, or None if the strides allow none. `Call.reshape` copies in that case."""
+        if math.prod(shape) != self.numel or any(size < 0 for size in shape):
+            raise ValueError(f"{list(self.shape)} cannot be reshaped to {list(shape)}")
+        if self.is_dense:
+            return Tensor(self.storage, self.dtype, tuple(shape), dense_strides(shape), self.offset)
+        sizes, (steps,) = merge_axes(self.shape, [self.strides])
+        strides, left, step = [], 1, 1
+        for size in reversed(shape):
+            if left == 1 and size > 1:
+                left, step = sizes.pop(), steps.pop()
+            if left % size:
+                return None
+            strides.append(step)
+            left, step = left // size, step * size
+        return Tensor(self.storage, self.dtype, tuple(shape), tuple(reversed(strides)), self.offset)
+
+
+def merge_axes(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[list[int], list[list[int]]]:
+    """The fewest axes that walk several tensors of one shape in the same order."""
+    sizes: list[int] = []
+    merged: list[list[int]] = [[] for _ in strides]
+    for axis, size in enumerate(shape):
+        if size == 1:
+            continue
+        if sizes and all(new[-1] == old[axis] * size for new, old in zip(merged, strides, strict=True)):
+            size *= sizes.pop()
+            for new in merged:
+                new.pop()
+        sizes.append(size)
+        for new, old in zip(merged, strides, strict=True):
+            new.append(old[axis])
+    return sizes, merged

@@ -1,0 +1,53 @@
+"""Everything that a plugin may use. Importing it imports neither torch nor Vulkan."""
+
+from vkcore.errors import VkcoreError
+from vkcore.hookspecs import hookimpl
+from vkcore.kernel.call import Call
+from vkcore.kernel.dispatch import TYPE_CODES, Part, walk
+from vkcore.kernel.features import Features
+from vkcore.kernel.formula import MAX_EPILOGUE_OPERANDS, Expr, fits
+from vkcore.kernel.shader import Shader
+from vkcore.kernel.tensor import Tensor
+from vkcore.kernel.tiles import tile
+from vkcore.program.arrays import from_torch, to_torch
+from vkcore.program.dtypes import FLOATS, GPU_DTYPES, INTEGERS
+from vkcore.program.graph import Dim, Epilogue, Graph, Node, Norm, Value
+from vkcore.registry.context import Match, PassContext
+from vkcore.registry.records import Decomposition, Ephemeral, HostOp, OpImpl, Pass, Pattern, Refusal, ResizeFn
+
+__all__ = [
+    "FLOATS",
+    "GPU_DTYPES",
+    "INTEGERS",
+    "MAX_EPILOGUE_OPERANDS",
+    "TYPE_CODES",
+    "Call",
+    "Decomposition",
+    "Dim",
+    "Ephemeral",
+    "Epilogue",
+    "Expr",
+    "Features",
+    "Graph",
+    "HostOp",
+    "Match",
+    "Node",
+    "Norm",
+    "OpImpl",
+    "Part",
+    "Pass",
+    "PassContext",
+    "Pattern",
+    "Refusal",
+    "ResizeFn",
+    "Shader",
+    "Tensor",
+    "Value",
+    "VkcoreError",
+    "fits",
+    "from_torch",
+    "hookimpl",
+    "tile",
+    "to_torch",
+    "walk",
+]

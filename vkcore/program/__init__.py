@@ -1,0 +1,1 @@
+"""The torch-free graph and its file format."""

@@ -1,0 +1,47 @@
+"""How a program is called: the nesting of its arguments and results, and the bounds of its dynamic sizes."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from vkcore.program.graph import Value
+
+TREE_KINDS = ("leaf", "literal", "tuple", "list", "dict", "namedtuple", "record")
+
+
+class Tree(NamedTuple):
+    """A nest of containers. A "leaf" takes the next graph input or output; a "literal" is fixed at compile time."""
+
+    kind: str
+    children: tuple["Tree", ...] = ()
+    keys: tuple[Any, ...] = ()  # of a dict, namedtuple or record
+    content: Any = None  # a literal's value, or the class name of a namedtuple or record
+
+    def count_leaves(self) -> int:
+        return (self.kind == "leaf") + sum(child.count_leaves() for child in self.children)
+
+
+class Symbol(NamedTuple):
+    """A dynamic size, as the integer scalar that the graph reads."""
+
+    value: Value
+    low: int | None
+    high: int | None
+
+
+class Binding(NamedTuple):
+    """Says that `inputs[input].shape[axis] == scale * symbols[symbol] + offset`. Axis -1 is an int input itself."""
+
+    input: int
+    axis: int
+    symbol: int
+    scale: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Signature:
+    parameters: Tree  # a dict, by parameter name
+    positions: tuple[str, ...]  # the names that positional arguments take, in order
+    results: Tree
+    symbols: tuple[Symbol, ...]
+    bindings: tuple[Binding, ...]

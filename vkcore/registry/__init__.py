@@ -1,0 +1,1 @@
+"""Finds plugins and holds the records that their hooks return."""

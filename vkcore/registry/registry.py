@@ -1,0 +1,130 @@
+"""The frozen records of a set of plugins, and the choice of an implementation for a node."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from vkcore.errors import VkcoreError, first_line
+from vkcore.program.graph import Node, Value
+from vkcore.registry.discovery import Plugin
+from vkcore.registry.ordering import order_passes
+from vkcore.registry.records import Decomposition, Ephemeral, HostOp, OpImpl, Pass, Pattern, Refusal, ResizeFn
+
+if TYPE_CHECKING:
+    from vkcore.kernel.features import Features
+
+MAX_GPU_RANK = 8
+
+
+class Choice(NamedTuple):
+    impl: OpImpl | HostOp | None
+    plugin: str = ""
+    reason: str = ""  # why there is none
+
+
+class Registry:
+    """Every table pairs a record with the name of its plugin. With `ops`, it holds only what runs those ops."""
+
+    def __init__(self, plugins: Iterable[Plugin], disabled: Iterable[str] = (), ops: Collection[str] | None = None):
+        self.plugins = {plugin.name: plugin for plugin in sorted(plugins, key=lambda plugin: plugin.name)}
+        self.disabled = tuple(sorted(set(disabled)))
+        self.features: set[str] = set()
+        self.options: dict[str, Any] = {}
+        self.patterns: list[tuple[str, Pattern]] = []
+        self.passes: list[tuple[str, Pass]] = []
+        self.impls: dict[str, list[tuple[str, OpImpl | HostOp]]] = {}
+        self.refusals: dict[str, list[tuple[str, Refusal]]] = {}
+        self.resizers: dict[str, tuple[str, ResizeFn]] = {}
+        self.decompositions: dict[str, tuple[str, Decomposition]] = {}
+        self.ephemeral: dict[str, str] = {}
+        self._own_resizers: dict[tuple[str, str], ResizeFn] = {}
+        for name, plugin in self.plugins.items():
+            for record in plugin.contents.records:
+                if ops is None or (isinstance(record, OpImpl | HostOp | ResizeFn) and record.op in ops):
+                    self._add(name, record)
+        self.passes = order_passes(self.passes)
+        for op, impls in self.impls.items():
+            impls.sort(key=lambda entry: -entry[1].priority)
+            for name, impl in impls:
+                if isinstance(impl, OpImpl) and op not in self.resizers:
+                    raise VkcoreError(
+                        f"Plugin {name} implements {op}, but no enabled plugin gives its resize function. "
+                        f"Return one from vk_resize_fn, or disable {name}."
+                    )
+
+    def _add(self, plugin: str, record: Any) -> None:
+        if isinstance(record, Pass):
+            self.options |= record.options
+        if name := getattr(record, "name", ""):
+            self.features.add(f"{plugin}:{name}")
+            if f"{plugin}:{name}" in self.disabled:
+                return
+        match record:
+            case Pattern():
+                self.patterns.append((plugin, record))
+            case Pass():
+                self.passes.append((plugin, record))
+            case OpImpl() | HostOp():
+                self.impls.setdefault(record.op, []).append((plugin, record))
+            case Refusal():
+                self.refusals.setdefault(record.op, []).append((plugin, record))
+            case Ephemeral():
+                self.ephemeral[record.op] = plugin
+            case ResizeFn():
+                self.resizers.setdefault(record.op, (plugin, record))
+                self._own_resizers[plugin, record.op] = record
+            case Decomposition():
+                other, known = self.decompositions.setdefault(record.op, (plugin, record))
+                if known != record:
+                    raise VkcoreError(f"{other} and {plugin} both decompose {record.op}. Disable one.")
+
+    def resizer(self, plugin: str, op: str) -> tuple[str, ResizeFn]:
+        """A plugin's own resize function for `op`, or else another's."""
+        own = self._own_resizers.get((plugin, op))
+        return (plugin, own) if own else self.resizers[op]
+
+    def choose(self, node: Node, features: Features | None = None) -> Choice:
+        """The implementation of highest priority that takes `node` on this device, or on any device for None."""
+        for plugin, refusal in self.refusals.get(node.op, ()):
+            if reason := refusal.reason(node):
+                return Choice(None, reason=f"{plugin}: {reason}")
+        best, reasons = Choice(None), []
+        for plugin, impl in self.impls.get(node.op, ()):
+            if best.impl and impl.priority < best.impl.priority:
+                break
+            try:
+                reason = _objection(impl, node, features)
+            except Exception as error:
+                raise VkcoreError(f"Plugin {plugin} failed on the arguments of {node.op}: {first_line(error)}") from error
+            if reason:
+                reasons.append(f"{plugin}: {reason}")
+            elif best.impl:
+                raise VkcoreError(
+                    f"{best.plugin} and {plugin} both implement {node.op} at priority {impl.priority}. "
+                    "Give one a higher priority, or disable one."
+                )
+            else:
+                best = Choice(impl, plugin)
+        return best if best.impl else Choice(None, reason="; ".join(reasons) or "no enabled plugin implements it")
+
+
+def _objection(impl: OpImpl | HostOp, node: Node, features: Features | None) -> str | None:
+    if isinstance(impl, OpImpl):
+        if impl.requires and not (features and impl.requires(features)):
+            return "its kernel needs a device feature"
+        for value in (*node.inputs, *node.outputs):
+            if not value.is_scalar and value.dtype not in impl.dtypes:
+                return f"{value.dtype} is not supported on the GPU"
+            if value.rank > MAX_GPU_RANK:
+                return f"rank {value.rank} is above {MAX_GPU_RANK}"
+        if any(value.is_scalar for value in node.outputs):
+            return "a kernel cannot return a Python scalar"
+        if (node.epilogue and not impl.takes_epilogue) or (
+            (node.norm or (node.epilogue and node.epilogue.paired)) and not impl.feature_args
+        ):
+            return "its kernel does not take what was fused into the op"
+        for position in impl.packs:
+            if not (isinstance(node.args[position], Value) and node.args[position].is_constant):
+                return f"argument {position} is not a constant"
+    return impl.accepts(node) if impl.accepts else None

@@ -1,0 +1,20 @@
+// Turns on cooperative matrices. Include it first, and dispatch the shader only where `features.matrix_size` is set.
+#pragma use_vulkan_memory_model
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#extension GL_KHR_cooperative_matrix : require
+#extension GL_KHR_memory_scope_semantics : require
+#include "vkcore.glsl"
+
+CONSTANT uint MATRIX = 16;
+#define MatrixA coopmat<float16_t, gl_ScopeSubgroup, MATRIX, MATRIX, gl_MatrixUseA>
+#define MatrixB coopmat<float16_t, gl_ScopeSubgroup, MATRIX, MATRIX, gl_MatrixUseB>
+#define MatrixSum coopmat<float, gl_ScopeSubgroup, MATRIX, MATRIX, gl_MatrixUseAccumulator>
+#define ROW_MAJOR gl_CooperativeMatrixLayoutRowMajor
+#define COLUMN_MAJOR gl_CooperativeMatrixLayoutColumnMajor
+
+// Elements 8i to 8i + 7 of a float tensor aligned to eight elements, as packed halves.
+uvec4 load_half8(uint64_t base, int type, uint i) {
+    if (type == F16) return AT_32x4(base, i);
+    vec4 low = load_float4(base, type, 2u * i), high = load_float4(base, type, 2u * i + 1u);
+    return uvec4(packHalf2x16(low.xy), packHalf2x16(low.zw), packHalf2x16(high.xy), packHalf2x16(high.zw));
+}
