@@ -11,7 +11,7 @@ from vkcore.kernel.tensor import Tensor
 from vkcore.kernel.tiles import tile
 from vkcore.program.arrays import from_torch, to_torch
 from vkcore.program.dtypes import FLOATS, GPU_DTYPES, INTEGERS
-from vkcore.program.graph import Dim, Epilogue, Graph, Node, Norm, Value
+from vkcore.program.graph import Dim, Epilogue, Graph, Node, Norm, Value, map_values
 from vkcore.registry.context import Match, PassContext
 from vkcore.registry.records import Decomposition, Ephemeral, HostOp, OpImpl, Pass, Pattern, Refusal, ResizeFn
 
@@ -47,6 +47,7 @@ __all__ = [
     "fits",
     "from_torch",
     "hookimpl",
+    "map_values",
     "tile",
     "to_torch",
     "walk",

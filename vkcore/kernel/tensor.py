@@ -17,7 +17,7 @@ class Storage:
 
     size: int
     kind: str = "arena"  # or "weight", "state", "control", "input", "output"
-    address: int = 0  # for the arena and the staging buffers, an offset into them
+    address: int = 0  # set only for what stays on the device
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -176,6 +177,13 @@ class Graph:
     def __contains__(self, node: Node) -> bool:
         return node in self._ranks
 
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def newest(self, count: int) -> list[Node]:
+        """The last `count` nodes to be inserted, oldest first."""
+        return list(islice(reversed(self._ranks), count))[::-1]
+
     def insert(self, node: Node, rank: float = math.inf) -> Node:
         node.args = map_values(node.args, lambda value: value)
         self._ranks[node] = rank
@@ -192,6 +200,10 @@ class Graph:
     def add(self, op: str, args: Iterable[Any], output: Value) -> Value:
         """Insert a node with one output, a fresh Value such as `x.like()`, and return that output."""
         return self.insert(Node(op, tuple(args), (output,))).output
+
+    def reorder(self, nodes: Iterable[Node]) -> None:
+        """Fix the order of all nodes."""
+        self._ranks = {node: rank for rank, node in enumerate(nodes)}
 
     def edit(self, node: Node, **fields: Any) -> None:
         """Change a node's `op`, `args`, `norm` or `epilogue` in place."""

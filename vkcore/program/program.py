@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -30,12 +30,13 @@ class Program:
     plugins: tuple[PluginUse, ...]
     disabled: tuple[str, ...]  # single features, as "plugin:name"
     notes: tuple[str, ...]
+    near_misses: dict[str, str] = field(default_factory=dict)  # not saved
 
     @cached_property
     def report(self) -> Report:
         """What runs where, and why."""
         rewrites = {plugin.name: plugin.rewrites for plugin in self.plugins if plugin.rewrites}
-        return Report.of(self.graph, rewrites, self.notes, has_plugins=bool(self.plugins))
+        return Report.of(self.graph, rewrites, self.notes, self.near_misses, has_plugins=bool(self.plugins))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.vkp` file. If that fails, a file already at `path` is left whole."""

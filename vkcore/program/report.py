@@ -36,9 +36,10 @@ class Report:
     rewrites: dict[str, int]  # graph rewrites, by plugin
     reasons: dict[str, list[str]]  # why each of `cpu_ops` is there
     notes: tuple[str, ...]  # what plugins had to say, such as a layer left unquantized
+    near_misses: dict[str, str]  # where each "plugin:pattern" that almost matched stopped; not kept in files
 
     @staticmethod
-    def of(graph: Graph, rewrites: dict[str, int], notes: tuple[str, ...], has_plugins: bool) -> Report:
+    def of(graph: Graph, rewrites: dict[str, int], notes: tuple[str, ...], near_misses: dict[str, str], has_plugins: bool) -> Report:
         nodes = graph.nodes
         left = [node for node in nodes if is_cpu_op(node)]
         reasons: dict[str, list[str]] = {}
@@ -50,6 +51,7 @@ class Report:
             cpu_ops=dict(Counter(node.op for node in left)),
             rewrites=rewrites,
             reasons=reasons,
+            near_misses=near_misses,
             notes=notes if has_plugins else ("No plugin is enabled, so everything runs in PyTorch.", *notes),
         )
 

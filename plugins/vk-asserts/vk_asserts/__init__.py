@@ -1,0 +1,3 @@
+"""Assert ops that cost no dispatch."""
+
+VKCORE_API = 1

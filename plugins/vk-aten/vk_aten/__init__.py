@@ -1,0 +1,3 @@
+"""The standard PyTorch operators."""
+
+VKCORE_API = 1

@@ -1,0 +1,3 @@
+"""Fused attention with a KV cache."""
+
+VKCORE_API = 1

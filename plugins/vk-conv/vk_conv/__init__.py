@@ -1,0 +1,3 @@
+"""Convolution, pooling and resampling."""
+
+VKCORE_API = 1

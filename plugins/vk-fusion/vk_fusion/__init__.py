@@ -1,0 +1,3 @@
+"""Merges projections, norms and elementwise ops into fewer dispatches."""
+
+VKCORE_API = 1

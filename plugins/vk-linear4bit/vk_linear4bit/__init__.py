@@ -1,0 +1,3 @@
+"""4-bit linear and embedding layers."""
+
+VKCORE_API = 1

@@ -1,0 +1,3 @@
+"""Generate and chat with Hugging Face language models."""
+
+VKCORE_API = 1

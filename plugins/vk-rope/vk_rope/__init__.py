@@ -1,0 +1,3 @@
+"""Finds and fuses rotary embeddings."""
+
+VKCORE_API = 1

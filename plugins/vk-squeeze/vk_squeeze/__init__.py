@@ -1,0 +1,3 @@
+"""Squeezes [batch, 1, dim] around 4-bit linear layers."""
+
+VKCORE_API = 1

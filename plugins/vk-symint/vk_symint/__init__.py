@@ -1,0 +1,3 @@
+"""Symbolic integer arithmetic on the host."""
+
+VKCORE_API = 1

@@ -1,0 +1,33 @@
+"""Which ATen ops are broken up while tracing."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from vkcore.errors import VkcoreError
+from vkcore.program import aten
+from vkcore.registry.records import Decomposition
+from vkcore.registry.registry import Registry
+
+Table = dict[Any, Callable[..., Any]]
+
+
+def table_for(registry: Registry) -> Table:
+    """PyTorch's table down to Core ATen, less the ops that plugins implement, plus what they ask for. Shared."""
+    return _table(frozenset(registry.impls), frozenset(registry.decompositions.values()))
+
+
+@lru_cache(maxsize=16)
+def _table(kept: frozenset[str], asked: frozenset[tuple[str, Decomposition]]) -> Table:
+    table = {op: function for op, function in torch.export.default_decompositions().materialize().items() if str(op) not in kept}
+    for plugin, record in asked:
+        op = aten.lookup(record.op)
+        if op is None or record.op in kept:
+            continue  # this version of PyTorch has no such op, or a kernel takes it whole
+        function = record.function or table.get(op) or torch._decomp.decomposition_table.get(op)
+        if function is None:
+            raise VkcoreError(f"Plugin {plugin} asks for PyTorch's decomposition of {record.op}, which has none.")
+        table[op] = function
+    return table

@@ -1,0 +1,151 @@
+"""Compares a traced pattern with the graph at one node."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from vkcore.compiler.canonical import CAST, RESHAPES
+from vkcore.program import aten
+from vkcore.program.dtypes import FLOATS
+from vkcore.program.graph import Dim, Node, Value
+
+_COMMUTATIVE = frozenset(
+    f"aten.{name}"
+    for name in "add.Tensor mul.Tensor maximum.default minimum.default eq.Tensor ne.Tensor bitwise_and.Tensor "
+    "bitwise_or.Tensor logical_and.default logical_or.default".split()
+)
+Bound = dict[Any, Any]  # a pattern's values and wildcard numbers -> what they stand for in the graph
+
+
+class Matcher:
+    """Reshapes match by their effect, and float casts that lose nothing next to `dtype` are seen through.
+
+    Without `size_of`, it matches structure alone and binds the `wildcards`. With it, shapes and literals must agree too.
+    """
+
+    def __init__(self, dtype: str, wildcards: tuple[Any, ...] = (), size_of: Callable[[int | Dim], int] | None = None):
+        self.dtype, self.wildcards, self.size_of = dtype, wildcards, size_of
+        self.miss = (-1, "")  # how far the best attempt got, and what stopped it
+
+    def values(self, wanted: Value, found: Value, bound: Bound) -> Iterator[Bound]:
+        """Every way in which `found` is the pattern's `wanted`."""
+        if not self._same_type(wanted, found):
+            self._stop(bound, f"expected {wanted.dtype}{list(wanted.shape)}, found {found}")
+            return
+        source = wanted
+        while source.producer and source.producer.op in RESHAPES:
+            source = source.producer.args[0]
+        trail = self._trail(found, reshapes=source is not wanted or wanted.producer is not None)
+        if source in bound:
+            if bound[source] in trail:
+                yield bound
+            else:
+                self._stop(bound, f"expected {bound[source]} again, found {found}")
+        elif source.is_constant:
+            if trail[-1].is_constant and (not self.size_of or np.array_equal(np.ravel(source.data), np.ravel(trail[-1].data))):
+                yield bound
+            else:
+                self._stop(bound, f"expected a certain constant, found {found}")
+        elif source.producer is None:
+            # Before a cast is better: the kernel reads the narrow tensor, and the cast is never run.
+            for candidate in sorted(trail, key=lambda value: value.made_by(CAST) is not None):
+                yield bound | {source: candidate}
+        else:
+            yield from self._nodes(source, trail[-1], bound)
+
+    def _trail(self, value: Value, reshapes: bool) -> list[Value]:
+        trail = [value]
+        while node := value.made_by(CAST, *(RESHAPES if reshapes else ())):
+            is_harmless = {value.dtype, node.args[0].dtype} <= FLOATS and value.dtype in ("float32", self.dtype)
+            if node.op == CAST and not is_harmless:
+                break
+            value = node.args[0]
+            trail.append(value)
+        return trail
+
+    def _same_type(self, wanted: Value, found: Value) -> bool:
+        if found.is_scalar or (wanted.dtype in FLOATS) != (found.dtype in FLOATS):
+            return False
+        if not self.size_of:
+            return True
+        same_dtype = wanted.dtype == found.dtype or found.dtype in FLOATS
+        return same_dtype and wanted.shape == tuple(map(self.size_of, found.shape))
+
+    def _nodes(self, wanted: Value, found: Value, bound: Bound) -> Iterator[Bound]:
+        assert wanted.producer
+        ours, theirs = wanted.producer, found.made_by(wanted.producer.op)
+        if not theirs or ours.outputs.index(wanted) != theirs.outputs.index(found):
+            self._stop(bound, f"expected {ours.op}, found {found.producer.op if found.producer else 'an input'} ({found})")
+            return
+        if not self._same_type(wanted, found):
+            self._stop(bound, f"expected {ours.op} to give {list(wanted.shape)}, found {found}")
+            return
+        left, right = self._arguments(ours), self._arguments(theirs)
+        orders = [right]
+        if ours.op in _COMMUTATIVE and right[2:] in ((), (1,)):
+            orders.append((right[1], right[0], *right[2:]))
+        for order in orders:
+            yield from self._arguments_match(left, order, bound | {wanted: found}, theirs)
+
+    def _arguments(self, node: Node) -> tuple[Any, ...]:
+        """With axes and indices counted from the front, and without what the result's shape already says."""
+        op = aten.lookup(node.op)
+        if not self.size_of or op is None:
+            return node.args
+        size_of = self.size_of
+
+        def number(arg: Any) -> Any:
+            if isinstance(arg, tuple):
+                return tuple(map(number, arg))
+            return size_of(arg.size) if isinstance(arg, Value) and arg.size else arg
+
+        args = {item.name: number(arg) for item, arg in zip(aten.parameters(op), node.args, strict=True)}
+        tensor = next((value for value in node.inputs if not value.is_scalar), node.output)
+        rank = max(tensor.rank, 1)
+        for name in args.keys() & {"dim", "dims"}:
+            if type(args[name]) is int:
+                args[name] %= rank
+            elif isinstance(args[name], tuple):
+                args[name] = tuple(axis % rank for axis in args[name])
+        if node.op == "aten.expand.default":
+            return (args["self"],)
+        if node.op == "aten.slice.Tensor" and not isinstance(args["start"], Value):
+            start = slice(args["start"], None).indices(size_of(tensor.shape[args["dim"]]))[0]
+            return args["self"], args["dim"], start, args["step"]
+        if node.op == "aten.select.int" and type(args["index"]) is int:
+            args["index"] %= size_of(tensor.shape[args["dim"]])
+        return tuple(args.values())
+
+    def _arguments_match(self, wanted: Any, found: Any, bound: Bound, node: Node) -> Iterator[Bound]:
+        if isinstance(wanted, tuple) and isinstance(found, tuple) and len(wanted) == len(found):
+            if not wanted:
+                yield bound
+                return
+            for partial in self._arguments_match(wanted[0], found[0], bound, node):
+                yield from self._arguments_match(wanted[1:], found[1:], partial, node)
+        elif isinstance(wanted, Value) and isinstance(found, Value):
+            yield from self.values(wanted, found, bound)
+        elif type(wanted) in (int, float) and wanted in self.wildcards and type(found) in (int, float):
+            yield bound | {wanted: found}
+        elif self._same_literal(wanted, found):
+            yield bound
+        else:
+            self._stop(bound, f"expected {wanted!r} as an argument of {node.op}, found {found!r}")
+
+    def _same_literal(self, wanted: Any, found: Any) -> bool:
+        if any(isinstance(arg, Value) and not arg.is_scalar for arg in (wanted, found)):
+            return False
+        if not self.size_of:
+            return not (isinstance(wanted, tuple) and any(isinstance(item, Value) for item in wanted))
+        if isinstance(wanted, str) and isinstance(found, str) and {wanted, found} <= FLOATS:
+            return found in ("float32", self.dtype)
+        return wanted == found or all(isinstance(arg, float) and math.isnan(arg) for arg in (wanted, found))
+
+    def _stop(self, bound: Bound, why: str) -> None:
+        depth = sum(isinstance(value, Value) and value.producer is not None for value in bound)
+        if depth > self.miss[0]:
+            self.miss = depth, why

@@ -1,0 +1,59 @@
+"""Decides where each node runs, and orders the nodes into as few GPU partitions as can be."""
+
+import heapq
+
+from vkcore.errors import VkcoreError
+from vkcore.kernel.resize import blamed_on, check_at_example
+from vkcore.program import aten
+from vkcore.program.graph import Graph, Node
+from vkcore.program.report import describe
+from vkcore.registry.records import OpImpl
+from vkcore.registry.registry import Registry
+
+
+def partition(graph: Graph, registry: Registry) -> None:
+    nodes = graph.nodes
+    for node in nodes:
+        _place(node, registry)
+    graph.reorder(_gather_gpu_work(nodes))
+
+
+def _place(node: Node, registry: Registry) -> None:
+    impl, node.plugin, node.reason = registry.choose(node)
+    if isinstance(impl, OpImpl):
+        try:
+            with blamed_on(node, node.plugin):
+                check_at_example(node, registry.resizer(node.plugin, node.op)[1])
+        except VkcoreError as error:
+            impl, node.plugin, node.reason = None, "", str(error)
+    node.place = "cpu" if impl is None else "gpu" if isinstance(impl, OpImpl) else "host"
+    if impl is None and not node.op.startswith("sym."):
+        op = aten.lookup(node.op)
+        objection = "PyTorch has no such op" if op is None or node.norm or node.epilogue else aten.impurity(op)
+        if objection:
+            raise VkcoreError(f"{describe(node)} cannot run on the GPU ({node.reason}), nor in PyTorch ({objection}).")
+
+
+def _gather_gpu_work(nodes: list[Node]) -> list[Node]:
+    """Run all that is ready off the GPU, then all that is ready on it, and so on."""
+    # What reads only constants waits for its first reader, lest it open a partition of its own.
+    lazy = {node for node in nodes if node.place == "gpu" and node.inputs and all(v.is_constant for v in node.inputs)}
+    lazy = {node for node in lazy if all(user.place == "gpu" for value in node.outputs for user in value.users)}
+    waits = {node: {value.producer for value in node.inputs if value.producer} - lazy for node in nodes if node not in lazy}
+    numbers = {node: number for number, node in enumerate(nodes)}
+    ready: dict[bool, list[int]] = {False: [], True: []}
+    for node, producers in waits.items():
+        if not producers:
+            ready[node.place == "gpu"].append(numbers[node])
+    order: dict[Node, None] = {}
+    on_gpu = False
+    while ready[False] or ready[True]:
+        on_gpu = on_gpu if ready[on_gpu] else not on_gpu
+        node = nodes[heapq.heappop(ready[on_gpu])]
+        order |= {value.producer: None for value in node.inputs if value.producer in lazy}
+        order[node] = None
+        for user in dict.fromkeys(user for value in node.outputs for user in value.users):
+            waits[user].remove(node)
+            if not waits[user]:
+                heapq.heappush(ready[user.place == "gpu"], numbers[user])
+    return list(order | dict.fromkeys(nodes))

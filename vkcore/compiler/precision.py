@@ -1,0 +1,68 @@
+"""precision="fp16": chooses which float32 tensors are stored as halves.
+
+A tensor is narrowed only if every op that reads it says that it may be. So weights, matrix operands and caches become
+halves, while masks, angles and running sums, which halves would break, stay as they are.
+"""
+
+from collections.abc import Callable
+
+from vkcore.program.arrays import to_torch
+from vkcore.program.graph import Graph, Node, Value, values_in
+from vkcore.registry.context import PassContext
+
+_HALF_MAX = 65504.0
+
+
+def store_as_half(graph: Graph, context: PassContext) -> None:
+    nodes = graph.nodes
+    impls = {node: context.impl(node) for node in nodes}
+    returned = {*graph.outputs, *(value for target, value in graph.updates.items() if not target.mutable)}
+    allowed: dict[Value, bool] = {}
+
+    def is_view(node: Node) -> bool:
+        impl = impls[node]
+        return bool(impl and impl.is_view)
+
+    def allows(node: Node, value: Value) -> bool:
+        impl = impls[node]
+        if impl is None:
+            return False
+        places = {position for position, arg in enumerate(node.args) if value in values_in(arg)}
+        places |= {name for name in ("norm", "epilogue") if value in values_in(getattr(node, name))}  # type: ignore[misc]
+        if impl.is_view and places == {0}:
+            return all(allowed[output] for output in node.outputs)
+        # A norm squares its input, which may be far larger than the result.
+        return places <= set(impl.half_args) and not (node.norm and 0 in places)
+
+    def decide(value: Value) -> bool:
+        return value.dtype == "float32" and value not in returned and all(allows(node, value) for node in value.users)
+
+    for node in reversed(nodes):
+        allowed |= {value: decide(value) for value in node.outputs}
+    for value in graph.values():
+        if value.data is not None and value.users and decide(value) and _fits_half(value):
+            _narrow(value, context, is_view)
+    next_of = {value: target for target, value in graph.updates.items()}
+    for node in nodes:
+        for value in node.outputs:
+            is_wanted = next_of[value].dtype == "float16" if value in next_of else bool(value.users)
+            if is_wanted and allowed[value] and impls[node] and not is_view(node):
+                _narrow(value, context, is_view)
+
+
+def _fits_half(value: Value) -> bool:
+    assert value.data is not None
+    return value.data.size == 0 or all(abs(float(end)) <= _HALF_MAX for end in to_torch(value.data).aminmax())
+
+
+def _narrow(value: Value, context: PassContext, is_view: Callable[[Node], bool]) -> None:
+    """Narrow `value` and its views, unless some kernel would then refuse."""
+    family = [value]
+    for member in family:
+        family += [output for node in member.users if is_view(node) and node.args[0] is member for output in node.outputs]
+    for member in family:
+        member.dtype = "float16"
+    touched = {node for member in family for node in (member.producer, *member.users) if node}
+    if not all(context.impl(node) for node in touched):
+        for member in family:
+            member.dtype = "float32"

@@ -1,0 +1,86 @@
+"""Calls PyTorch's ops with a node's arguments. Importing this module imports torch."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from vkcore.program.arrays import from_torch, to_torch
+
+_PLACEMENT_ARGS = {"device", "layout", "pin_memory", "memory_format", "generator"}
+
+
+def lookup(name: str) -> Any:
+    """The op overload with this name, or None. Nothing is imported."""
+    try:
+        namespace, packet, overload = name.split(".")
+        op = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+    except (AttributeError, ValueError, RuntimeError, TypeError):
+        return None
+    return op if isinstance(op, torch._ops.OpOverload) else None
+
+
+@cache
+def parameters(op: Any) -> list[Any]:
+    """The schema's arguments that a node holds."""
+    return [argument for argument in op._schema.arguments if argument.name not in _PLACEMENT_ARGS]
+
+
+def impurity(op: Any) -> str | None:
+    """Why a program may not hold `op`: files are not trusted, so it may only compute on its arguments."""
+    schema = op._schema
+    if schema.is_mutable:
+        return "it changes its arguments"
+    is_known = _computes(op) if op.namespace in ("aten", "prims") else not _is_torchs_own(op)
+    return None if is_known else "it is not a pure tensor op"
+
+
+def _computes(op: Any) -> bool:
+    name, returns = op._schema.name.partition("::")[2], op._schema.returns
+    if not returns:
+        return name.startswith(("_assert", "sym_constrain_range", "_linalg_check_errors"))
+    takes_tensor = any("Tensor" in str(argument.type) for argument in op._schema.arguments)
+    gives_tensor = all("Tensor" in str(result.type) for result in returns)
+    is_unchecked = any(word in name for word in ("file", "unsafe", "sparse", "nested", "_test", "_reshape_alias", "zerotensor"))
+    return torch._C._dispatch_has_kernel(op.name()) and (takes_tensor or gives_tensor) and not is_unchecked
+
+
+def _is_torchs_own(op: Any) -> bool:
+    """Whether `op` was not defined from Python by the user or a plugin."""
+    definition = torch._library.custom_ops.OPDEFS.get(op._schema.name)
+    if definition is not None:
+        return str(definition._init_fn.__module__).partition(".")[0] == "torch"
+    registered = next((line for line in torch._C._dispatch_dump(op.name()).splitlines() if line.startswith("debug:")), "")
+    return op.name() not in torch.library._defs or torch.__path__[0] in registered or op.namespace.startswith(("_", "c10d"))
+
+
+def run(op: Any, args: Sequence[Any]) -> list[Any]:
+    """Arrays and scalars in, a flat list of them out."""
+
+    def convert(arg: Any) -> Any:
+        if isinstance(arg, tuple):
+            return [convert(item) for item in arg]
+        if not isinstance(arg, np.ndarray):
+            return arg
+        # In the graph a tensor is its elements alone, so ops that look at strides must see the dense ones.
+        sees_strides = any(word in op.name() for word in ("view", "strided"))
+        return to_torch(np.array(arg, order="C") if sees_strides and not arg.flags.c_contiguous else arg)
+
+    named = {}
+    for parameter, arg in zip(parameters(op), args, strict=True):
+        is_dtype = isinstance(arg, str) and "ScalarType" in str(parameter.real_type)
+        named[parameter.name] = getattr(torch, arg) if is_dtype else convert(arg)
+    positional = []
+    for argument in op._schema.arguments:
+        if argument.name not in named:
+            named[argument.name] = torch.device("cpu") if argument.name == "device" else argument.default_value
+            if argument.has_default_value():
+                del named[argument.name]
+        if not argument.kwarg_only:
+            positional.append(named.pop(argument.name, argument.default_value))
+    with torch.no_grad():
+        result = op(*positional, **named)
+    results = torch.utils._pytree.tree_leaves(result) if op._schema.returns else []
+    return [from_torch(item) if isinstance(item, torch.Tensor) else np.empty(0, np.float32) if item is None else item for item in results]

@@ -1,0 +1,1 @@
+"""Runs programs on Vulkan. Only `fallback` ever imports torch."""

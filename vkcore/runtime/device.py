@@ -1,0 +1,73 @@
+"""A logical device and its queue, shared by all models on it."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+from vkcore.runtime import vk
+from vkcore.runtime.physical import FEATURES, PhysicalDevice, choose_device
+from vkcore.runtime.pipelines import Pipelines
+from vkcore.runtime.vk import ffi, lib
+
+_WAIT_SLICE_NS = 50_000_000  # Python handles Ctrl-C only between waits
+_lock = threading.Lock()
+_devices: dict[int, Device] = {}
+
+
+def open_device(wanted: int | str | None) -> Device:
+    physical = choose_device(wanted)
+    with _lock:
+        if physical.index not in _devices or _devices[physical.index].is_lost:
+            _devices[physical.index] = Device(physical)
+        return _devices[physical.index]
+
+
+class Device:
+    def __init__(self, physical: PhysicalDevice) -> None:
+        self.physical = physical
+        self.is_lost = False
+        self.heap_use = [0] * len(physical.heap_sizes)  # bytes that this process holds
+        self.lock = threading.RLock()  # for the queue and `heap_use`
+        core = vk.struct("VkPhysicalDeviceFeatures2")
+        core.features.shaderInt64 = True
+        wanted = [
+            vk.struct(name, **{flag: True for flag in needed + optional if flag in physical.enabled})
+            for name, (extension, needed, optional) in FEATURES.items()
+            if not extension or extension in physical.extensions
+        ]
+        names = [ffi.new("char[]", name.encode()) for name in physical.extensions]
+        queue = vk.struct(
+            "VkDeviceQueueCreateInfo",
+            queueFamilyIndex=physical.queue_family,
+            queueCount=1,
+            pQueuePriorities=ffi.new("float[]", [1.0]),
+        )
+        info = vk.struct(
+            "VkDeviceCreateInfo",
+            pNext=vk.chained(core, *wanted),
+            queueCreateInfoCount=1,
+            pQueueCreateInfos=queue,
+            enabledExtensionCount=len(names),
+            ppEnabledExtensionNames=ffi.new("char*[]", names),
+        )
+        self.handle = vk.create("vkCreateDevice", "VkDevice", physical.handle, info)
+        found = ffi.new("VkQueue*")
+        lib.vkGetDeviceQueue(self.handle, physical.queue_family, 0, found)
+        self._queue = found[0]
+        self.pipelines = Pipelines(self.handle, physical)
+
+    def submit(self, info: Any, fence: Any) -> None:
+        with self.lock:
+            self._call("vkQueueSubmit", self._queue, 1, info, fence)
+
+    def wait(self, fences: Any) -> None:
+        while self._call("vkWaitForFences", self.handle, 1, fences, True, _WAIT_SLICE_NS) == lib.VK_TIMEOUT:
+            pass
+
+    def _call(self, name: str, *args: Any) -> int:
+        try:
+            return vk.call(name, *args)
+        except vk.VulkanError as error:
+            self.is_lost |= error.result == lib.VK_ERROR_DEVICE_LOST
+            raise

@@ -1,0 +1,91 @@
+"""Runs the nodes outside GPU partitions: plugins' host ops, and the fallback to Python and PyTorch."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from vkcore.errors import VkcoreError, first_line
+from vkcore.program.dtypes import NUMPY
+from vkcore.program.graph import Dim, Node, Value, map_values
+from vkcore.program.report import describe
+from vkcore.registry.records import HostOp
+from vkcore.registry.registry import Registry
+
+_OPERATORS = "add sub mul truediv floordiv mod neg pos abs eq ne lt le gt ge and_ or_ xor not_ rshift"
+# What `sym.NAME` means when no plugin takes it.
+_PYTHON: dict[str, Callable[..., Any]] = {
+    **{name.rstrip("_"): getattr(operator, name) for name in _OPERATORS.split()},
+    **{name: getattr(math, name) for name in ("floor", "ceil", "trunc", "sqrt", "log2")},
+    **{function.__name__: function for function in (min, max, round, int, float)},
+    "pow": lambda base, power: base**power if abs(power) <= 64 else float(base) ** power,
+    "lshift": lambda number, bits: number << min(bits, 64),
+    "ite": lambda condition, then, otherwise: then if condition else otherwise,
+}
+_SCALAR_TYPES = {"int": int, "float": float, "bool": bool}
+
+
+class HostStep:
+    def __init__(self, node: Node, registry: Registry) -> None:
+        self.node = node
+        if node.place == "host":
+            impl, _, reason = registry.choose(node)
+            if not isinstance(impl, HostOp):
+                raise VkcoreError(f"{describe(node)} cannot run: {reason}. Compile the model again.")
+            self._function = impl.run
+        else:
+            self._function = _fallback(node)
+
+    def run(self, host: MutableMapping[Value, Any]) -> None:
+        node = self.node
+        try:
+            results = self._function(*map_values(node.args, host.__getitem__))
+            results = results if isinstance(results, list) else [results] if node.outputs else []
+            for value, result in zip(node.outputs, results, strict=True):
+                host[value] = _checked(value, result) if value.users or not isinstance(result, np.ndarray) else result
+        except VkcoreError:
+            raise
+        except Exception as error:
+            raise VkcoreError(f"{describe(node)} failed: {first_line(error)}") from error
+
+
+def _checked(value: Value, result: Any) -> Any:
+    """Shaders trust the types in the graph, so nothing of another type may get past here."""
+    if value.is_scalar:
+        scalar = _SCALAR_TYPES[value.dtype](result)
+        if value.dtype == "int" and not -(2**63) <= scalar < 2**63:
+            raise OverflowError("the result does not fit in 64 bits")
+        return scalar
+    sizes = zip(value.shape, result.shape, strict=False)
+    if result.dtype != NUMPY[value.dtype] or result.ndim != value.rank or any(a != b for a, b in sizes if not isinstance(a, Dim)):
+        raise ValueError(f"it gave {result.dtype}{list(result.shape)}, not {value.dtype}{list(value.shape)}")
+    return result
+
+
+def _guard(holds: bool, condition: str) -> None:
+    if not holds:
+        raise VkcoreError(f"The model was traced for sizes where {condition}, and these inputs break that. Compile for them.")
+
+
+def _fallback(node: Node) -> Callable[..., Any]:
+    namespace, _, name = node.op.partition(".")
+    if node.op == "sym.guard":
+        return _guard
+    if namespace == "sym" and name in _PYTHON:
+        if not all(arg.is_scalar if isinstance(arg, Value) else isinstance(arg, int | float) for arg in node.args):
+            raise VkcoreError(f"{describe(node)} is given something other than numbers. Compile the model again.")
+        return _PYTHON[name]
+    try:
+        from vkcore.program import aten
+    except ImportError as error:
+        raise VkcoreError(f"This program runs {node.op} in PyTorch, which is not installed. Install torch.") from error
+    op = aten.lookup(node.op)
+    if op is None:
+        raise VkcoreError(f"PyTorch has no op {node.op}. Import the module that defines it, or upgrade torch.")
+    if reason := aten.impurity(op):
+        raise VkcoreError(f"The program holds {node.op}, which is refused: {reason}.")
+    return lambda *args: aten.run(op, args)

@@ -1,0 +1,251 @@
+"""A loaded program."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from vkcore.errors import VkcoreError
+from vkcore.program import container
+from vkcore.program.arrays import to_torch
+from vkcore.program.dtypes import NUMPY
+from vkcore.program.graph import Value
+from vkcore.program.program import Program
+from vkcore.registry import selection
+from vkcore.runtime.arguments import assemble, bind, is_torch_tensor
+from vkcore.runtime.host import HostStep
+from vkcore.runtime.partition import Partition, choose_kernel, split
+
+if TYPE_CHECKING:
+    from vkcore.runtime.executor import Executor, Flight
+
+_STATE_WRITTEN = " Mutable buffers were already written by then: call reset() before going on."
+
+
+def load(
+    program: Program | str | os.PathLike[str],
+    device: int | str | None = None,
+    *,
+    check: bool | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Model:
+    """Put a Program, or a `.vkp` file, on a device: an index or part of a name.
+
+    `check` verifies every dispatch's memory use, slowly; it defaults to `$VKCORE_CHECK`. `progress(done, total)` is
+    told the bytes uploaded so far.
+    """
+    if isinstance(program, str | os.PathLike):
+        program = container.read(program)
+    if not isinstance(program, Program):
+        raise VkcoreError(f"load takes a Program or the path of a .vkp file, not a {type(program).__name__}.")
+    check = os.environ.get("VKCORE_CHECK", "0") not in ("", "0") if check is None else check
+    return Model(program, device, check, progress)
+
+
+class _Host(dict):
+    """One call's values on the host. Constants and host-side buffers are found on demand."""
+
+    def __init__(self, values: dict[Value, Any], buffers: dict[Value, np.ndarray]) -> None:
+        super().__init__(values)
+        self._buffers = buffers
+
+    def __missing__(self, value: Value) -> np.ndarray:
+        data = self._buffers.get(value, value.data)
+        assert data is not None
+        return data.astype(NUMPY[value.dtype], copy=False)
+
+
+class Model:
+    """Call it as you would the module. Calls from several threads take turns."""
+
+    def __init__(self, program: Program, device: int | str | None, check: bool, progress: Any) -> None:
+        self._program = program
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
+        self._is_closed = False
+        self._executor: Executor | None = None
+        self._host_buffers: dict[Value, np.ndarray] = {}
+        graph, registry = program.graph, selection.for_load(program)
+        nodes = graph.nodes
+        steps = {node: HostStep(node, registry) for node in nodes if node.place != "gpu"}
+        kernels = {}
+        if len(steps) < len(nodes):
+            # Imported here: a program with no GPU partition needs no Vulkan loader.
+            from vkcore.runtime.device import open_device
+
+            opened = open_device(device)
+            features = opened.physical.visible_features()
+            kernels = {node: choose_kernel(node, registry, features) for node in nodes if node.place == "gpu"}
+        self._stages = [
+            stage if isinstance(stage, Partition) else [steps[node] for node in stage] for stage in split(graph, kernels)
+        ]
+        partitions = [stage for stage in self._stages if isinstance(stage, Partition)]
+        on_gpu = {target for partition in partitions for target in partition.updates}
+        self._host_updates = {target: value for target, value in graph.updates.items() if target not in on_gpu}
+        if partitions:
+            from vkcore.runtime import checking
+            from vkcore.runtime.executor import Executor
+            from vkcore.runtime.resident import Resident
+
+            resident = Resident(opened, features, program.precision == "fp16", checking.GUARD_BYTES * check)
+            self._executor = Executor(resident)
+            self._executor.driver = checking.run_checked if check else None
+            self._finalizer = weakref.finalize(self, _release, self._executor, self._pid)
+            self._finalizer.atexit = False
+            try:
+                resident.load(partitions, progress)
+            except BaseException:
+                self.close()
+                raise
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with self._turn():
+            return self._start(args, kwargs).result()
+
+    def submit(self, /, *args: Any, **kwargs: Any) -> Pending:
+        """Start a call and return without waiting for the GPU, so that the next can be queued behind it."""
+        with self._turn():
+            return self._start(args, kwargs)
+
+    def reset(self) -> None:
+        """Set the mutable buffers back to their values at compile time."""
+        with self._turn():
+            self._host_buffers.clear()
+            if self._executor:
+                self._executor.land_all()
+                self._executor.resident.reset()
+
+    def read_buffer(self, name: str) -> np.ndarray:
+        """A copy of a mutable buffer's present value, by its name in the module."""
+        with self._turn():
+            buffers = {value.name: value for value in self._program.graph.updates if value.mutable}
+            if name not in buffers:
+                raise VkcoreError(f"No mutable buffer is named {name!r}. There are: {', '.join(buffers) or 'none'}.")
+            if self._executor and buffers[name] in self._executor.resident.buffers:
+                self._executor.land_all()
+                return self._executor.resident.read(buffers[name])
+            return _Host({}, self._host_buffers)[buffers[name]].copy()
+
+    @property
+    def stats(self) -> dict[str, int]:
+        """`recordings`: command buffers recorded so far. `device_bytes`: memory held for weights, buffers and arena."""
+        executor = None if self._is_closed else self._executor
+        return {
+            "recordings": executor.recordings_made if executor else 0,
+            "device_bytes": executor.device_bytes if executor else 0,
+        }
+
+    def close(self) -> None:
+        """Free the device's memory. Closing twice is harmless."""
+        if self._pid != os.getpid():
+            return
+        with self._lock:
+            self._is_closed = True
+            if self._executor:
+                self._finalizer()
+
+    def __enter__(self) -> Model:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise VkcoreError("A loaded model cannot be pickled or copied. Pass its Program or file, and load that.")
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        if self._executor and self._pid != os.getpid():
+            raise VkcoreError("A model cannot be used after fork. Start workers with the 'spawn' method and load there.")
+        with self._lock:
+            if self._is_closed:
+                raise VkcoreError("The model is closed. Load it again.")
+            yield
+
+    def _start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pending:
+        graph = self._program.graph
+        values, given = bind(self._program.signature, graph.inputs, args, kwargs)
+        for target in self._host_updates:
+            if not target.mutable and not values[target].flags.writeable:
+                raise VkcoreError(f"The model writes to its input {target.name}, which is read-only. Pass a copy.")
+        pending = Pending(self, _Host(values, self._host_buffers), given)
+        try:
+            for stage in self._stages:
+                pending._land()
+                if isinstance(stage, Partition):
+                    assert self._executor
+                    pending._flight = self._executor.launch(stage, pending._host)
+                else:
+                    for step in stage:
+                        step.run(pending._host)
+        except VkcoreError as error:
+            if pending._wrote_state and _STATE_WRITTEN not in str(error):
+                raise VkcoreError(f"{error}{_STATE_WRITTEN}") from error
+            raise
+        if self._host_updates or any(value.producer is None or value.producer.place != "gpu" for value in graph.outputs):
+            pending.result()  # it reads or writes the caller's arrays, which may change once we return
+        return pending
+
+    def _finish(self, host: _Host, given: list[Any]) -> Any:
+        graph = self._program.graph
+        is_numpy = any(isinstance(item, np.ndarray | np.generic) for item in given) or "torch" not in sys.modules
+        is_numpy = is_numpy and not any(map(is_torch_tensor, given))
+        results, handed = [], set()
+        for value in graph.outputs:
+            result = host[value]
+            if not value.is_scalar:
+                # Only a partition's output is a fresh array; any other may alias an input or a constant.
+                if value in handed or not (value.producer and value.producer.place == "gpu"):
+                    result = np.array(result, order="C")
+                handed.add(value)
+                result = result if is_numpy else to_torch(result)
+            results.append(result)
+        updates = {target: np.array(host[value], NUMPY[target.dtype]) for target, value in self._host_updates.items()}
+        if any(content.shape != host[target].shape for target, content in updates.items()):
+            raise VkcoreError("The program changes the shape of a buffer or input, which is not supported.")
+        for target, content in updates.items():
+            if target.mutable:
+                self._host_buffers[target] = content
+            else:
+                host[target][...] = content
+        return assemble(self._program.signature.results, iter(results))
+
+
+class Pending:
+    """A call that `Model.submit` started."""
+
+    def __init__(self, model: Model, host: _Host, given: list[Any]) -> None:
+        self._model, self._host, self._given = model, host, given
+        self._flight: Flight | None = None
+        self._wrote_state = False
+        self._results: list[Any] = []
+
+    def result(self) -> Any:
+        """Wait for the call and return its results."""
+        if not self._results:
+            with self._model._turn():
+                self._land()
+                self._results.append(self._model._finish(self._host, self._given))
+        return self._results[0]
+
+    def _land(self) -> None:
+        flight, executor = self._flight, self._model._executor
+        if flight and executor:
+            executor.land(flight)
+            if flight.error:
+                is_dirty = self._wrote_state or flight.error.wrote_state
+                raise VkcoreError(f"{flight.error}{_STATE_WRITTEN if is_dirty else ''}")
+            self._wrote_state |= flight.plan.writes_state
+            self._flight = None
+
+
+def _release(executor: Executor, pid: int) -> None:
+    if pid == os.getpid():
+        executor.close()

@@ -1,0 +1,214 @@
+"""Lists the machine's Vulkan devices, and chooses one."""
+
+from __future__ import annotations
+
+import os
+import threading
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from vkcore.errors import VkcoreError
+from vkcore.kernel.features import Features
+from vkcore.runtime import vk
+from vkcore.runtime.vk import ffi, lib
+
+_KINDS = ("other", "integrated", "discrete", "virtual", "software")  # by VkPhysicalDeviceType
+_PREFERENCE = ("discrete", "integrated", "virtual", "other", "software")
+_VULKAN_1_2, _VULKAN_1_3 = 1 << 22 | 2 << 12, 1 << 22 | 3 << 12
+
+# Feature structure -> (the extension that brings it, the features that vkcore needs, those that it uses if present).
+FEATURES = {
+    "VkPhysicalDeviceVulkan11Features": ("", ["storageBuffer16BitAccess"], []),
+    "VkPhysicalDeviceVulkan12Features": (
+        "",
+        ["bufferDeviceAddress", "storageBuffer8BitAccess"],
+        ["shaderFloat16", "shaderInt8", "shaderSubgroupExtendedTypes", "vulkanMemoryModel", "vulkanMemoryModelDeviceScope"],
+    ),
+    "VkPhysicalDeviceSubgroupSizeControlFeatures": (
+        "VK_EXT_subgroup_size_control",
+        [],
+        ["subgroupSizeControl", "computeFullSubgroups"],
+    ),
+    "VkPhysicalDeviceShaderIntegerDotProductFeatures": ("VK_KHR_shader_integer_dot_product", [], ["shaderIntegerDotProduct"]),
+    "VkPhysicalDeviceCooperativeMatrixFeaturesKHR": ("VK_KHR_cooperative_matrix", [], ["cooperativeMatrix"]),
+}
+_PROPERTIES = {
+    "VkPhysicalDeviceVulkan11Properties": "",
+    "VkPhysicalDeviceVulkan12Properties": "",
+    "VkPhysicalDeviceSubgroupSizeControlProperties": "VK_EXT_subgroup_size_control",
+    "VkPhysicalDeviceShaderSMBuiltinsPropertiesNV": "VK_NV_shader_sm_builtins",
+    "VkPhysicalDeviceShaderCoreProperties2AMD": "VK_AMD_shader_core_properties2",
+}
+_lock = threading.Lock()
+_owner = 0  # the process that started Vulkan
+
+
+@dataclass(frozen=True)
+class PhysicalDevice:
+    index: int
+    name: str
+    kind: str
+    api_version: str
+    missing: tuple[str, ...]  # what it lacks to run vkcore
+    driver: str = ""
+    memory_bytes: int = 0
+    features: Features = Features(0, 0, 0, 0, 0, False)
+    handle: Any = None
+    extensions: tuple[str, ...] = ()
+    enabled: frozenset[str] = frozenset()
+    fixes_subgroup_size: bool = False
+    queue_family: int = 0
+    max_groups: int = 0
+    max_allocation: int = 0
+    timestamp_ns: float = 0.0
+    timestamp_bits: int = 0
+    cache_id: str = ""
+    memory_types: tuple[tuple[int, int], ...] = ()  # (property flags, heap index)
+    heap_sizes: tuple[int, ...] = ()
+
+    def visible_features(self) -> Features:
+        """Its features, less those that `$VKCORE_HIDE_FEATURES` names: "matrix", "dot"."""
+        hidden = set(os.environ.get("VKCORE_HIDE_FEATURES", "").replace(",", " ").split())
+        if unknown := hidden - {"matrix", "dot"}:
+            raise VkcoreError(f"VKCORE_HIDE_FEATURES takes matrix and dot, not {', '.join(sorted(unknown))}.")
+        return replace(
+            self.features,
+            matrix_size=0 if "matrix" in hidden else self.features.matrix_size,
+            integer_dot=self.features.integer_dot and "dot" not in hidden,
+        )
+
+
+def refuse_after_fork() -> None:
+    if _owner not in (0, os.getpid()):
+        raise VkcoreError("Vulkan cannot be used after fork. Start workers with the 'spawn' method and load there.")
+
+
+def list_devices() -> tuple[PhysicalDevice, ...]:
+    global _owner
+    refuse_after_fork()
+    with _lock:
+        _owner = os.getpid()
+        return _enumerate()
+
+
+def choose_device(wanted: int | str | None) -> PhysicalDevice:
+    """By index or part of a name; else as `$VKCORE_DEVICE` says; else a real GPU before a software one."""
+    wanted = (os.environ.get("VKCORE_DEVICE") or None) if wanted is None else wanted
+    devices = list_devices()
+    if not devices:
+        raise VkcoreError(f"No Vulkan device was found. {vk.DRIVER_ADVICE}")
+    if wanted is None:
+        matching = list(devices)
+    elif isinstance(wanted, str) and not (wanted.isdecimal() and len(wanted) < 3):
+        matching = [device for device in devices if wanted.lower() in device.name.lower()]
+    else:
+        matching = [device for device in devices if str(device.index) == str(wanted)]
+    if not matching:
+        names = "; ".join(f"{device.index}: {device.name}" for device in devices)
+        raise VkcoreError(f"No device matches {wanted!r}. Give an index or part of a name: {names}.")
+    best = min(matching, key=lambda device: (bool(device.missing), _PREFERENCE.index(device.kind)))
+    if best.missing:
+        raise VkcoreError(f"{best.name} lacks {', '.join(best.missing)}. Update its driver, or choose another device.")
+    return best
+
+
+@cache
+def _enumerate() -> tuple[PhysicalDevice, ...]:
+    application = vk.struct("VkApplicationInfo", pEngineName=ffi.new("char[]", b"vkcore"), apiVersion=_VULKAN_1_3)
+    info = vk.struct("VkInstanceCreateInfo", pApplicationInfo=application)
+    offered = vk.listed("vkEnumerateInstanceExtensionProperties", "VkExtensionProperties", vk.NULL)
+    portability = ffi.new("char[]", b"VK_KHR_portability_enumeration")  # without it, MoltenVK is not listed
+    names = ffi.new("char*[]", [portability])
+    if any(vk.text(item.extensionName) == vk.text(portability) for item in offered):
+        info.flags = lib.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR
+        info.enabledExtensionCount, info.ppEnabledExtensionNames = 1, names
+    instance = vk.create("vkCreateInstance", "VkInstance", info)
+    handles = vk.listed("vkEnumeratePhysicalDevices", "VkPhysicalDevice", instance)
+    return tuple(_describe(instance, index, handle) for index, handle in enumerate(handles))
+
+
+def _describe(instance: Any, index: int, handle: Any) -> PhysicalDevice:
+    basic = ffi.new("VkPhysicalDeviceProperties*")
+    lib.vkGetPhysicalDeviceProperties(handle, basic)
+    version = ".".join(map(str, (basic.apiVersion >> 22 & 127, basic.apiVersion >> 12 & 1023, basic.apiVersion & 4095)))
+    device = PhysicalDevice(index, vk.text(basic.deviceName), _KINDS[basic.deviceType], version, ("Vulkan 1.2",))
+    if basic.apiVersion < _VULKAN_1_2:
+        return device
+
+    listing = vk.listed("vkEnumerateDeviceExtensionProperties", "VkExtensionProperties", handle, vk.NULL)
+    offered = {"", *(vk.text(item.extensionName) for item in listing)}
+    properties = {name: vk.struct(name) for name in _PROPERTIES}
+    asked = [item for name, item in properties.items() if _PROPERTIES[name] in offered]
+    lib.vkGetPhysicalDeviceProperties2(handle, vk.chained(vk.struct("VkPhysicalDeviceProperties2"), *asked))
+    v11, v12, sizes, nvidia, amd = properties.values()
+    found = {name: vk.struct(name) for name, (extension, _, _) in FEATURES.items() if extension in offered}
+    core = vk.chained(vk.struct("VkPhysicalDeviceFeatures2"), *found.values())
+    lib.vkGetPhysicalDeviceFeatures2(handle, core)
+    enabled = {flag for name, item in found.items() for flag in FEATURES[name][1] + FEATURES[name][2] if getattr(item, flag)}
+
+    families = vk.listed("vkGetPhysicalDeviceQueueFamilyProperties", "VkQueueFamilyProperties", handle)
+    compute = [number for number, family in enumerate(families) if family.queueFlags & lib.VK_QUEUE_COMPUTE_BIT]
+    fixes_size = {"subgroupSizeControl", "computeFullSubgroups"} <= enabled and bool(
+        sizes.requiredSubgroupSizeStages & lib.VK_SHADER_STAGE_COMPUTE_BIT
+    )
+    subgroup = min(max(32, sizes.minSubgroupSize), sizes.maxSubgroupSize) if fixes_size else v11.subgroupSize
+    subgroup_ops = lib.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | lib.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
+    limits = basic.limits
+    max_workgroup = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
+    needs = {flag: flag in enabled for _, needed, _ in FEATURES.values() for flag in needed} | {
+        "shaderInt64": core.features.shaderInt64,
+        "a compute queue": compute,
+        "subgroup arithmetic and shuffles": v11.subgroupSupportedOperations & subgroup_ops == subgroup_ops,
+        "subgroups of 4 to 64": 4 <= subgroup <= 64,
+        "256 threads a workgroup": max_workgroup >= 256,
+        "32 KiB of shared memory": limits.maxComputeSharedMemorySize >= 32768,
+    }
+    has_matrices = {"cooperativeMatrix", "shaderFloat16", "vulkanMemoryModel", "vulkanMemoryModelDeviceScope"} <= enabled
+    memory = ffi.new("VkPhysicalDeviceMemoryProperties*")
+    lib.vkGetPhysicalDeviceMemoryProperties(handle, memory)
+    heaps = [memory.memoryHeaps[number] for number in range(memory.memoryHeapCount)]
+    types = [memory.memoryTypes[number] for number in range(memory.memoryTypeCount)]
+    extensions = {FEATURES[name][0] for name in found} | ({"VK_KHR_portability_subset"} & offered)
+    return replace(
+        device,
+        missing=tuple(name for name, present in needs.items() if not present),
+        driver=f"{vk.text(v12.driverName)} {vk.text(v12.driverInfo)}",
+        memory_bytes=max(heap.size for heap in heaps if heap.flags & lib.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
+        features=Features(
+            subgroup_size=subgroup,
+            shared_bytes=limits.maxComputeSharedMemorySize,
+            max_workgroup=max_workgroup,
+            compute_units=nvidia.shaderSMCount or amd.activeComputeUnitCount or (32 if device.kind == "discrete" else 8),
+            matrix_size=_matrix_size(instance, handle) if has_matrices else 0,
+            integer_dot="shaderIntegerDotProduct" in enabled,
+        ),
+        handle=handle,
+        extensions=tuple(sorted(extensions - {""})),
+        enabled=frozenset(enabled),
+        fixes_subgroup_size=fixes_size,
+        queue_family=compute[0] if compute else 0,
+        max_groups=limits.maxComputeWorkGroupCount[0],
+        max_allocation=min(v11.maxMemoryAllocationSize, 2**32 - 4096) // 4096 * 4096,
+        timestamp_ns=limits.timestampPeriod,
+        timestamp_bits=families[compute[0]].timestampValidBits if compute else 0,
+        cache_id=f"{basic.vendorID:x}-{basic.deviceID:x}-{bytes(list(basic.pipelineCacheUUID)).hex()}",
+        memory_types=tuple((item.propertyFlags, item.heapIndex) for item in types),
+        heap_sizes=tuple(heap.size for heap in heaps),
+    )
+
+
+def _matrix_size(instance: Any, handle: Any) -> int:
+    """The side of the square float16 matrices with float32 sums that the device multiplies, or 0."""
+    name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
+    function = ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(instance, name.encode()))
+    half, single = lib.VK_COMPONENT_TYPE_FLOAT16_KHR, lib.VK_COMPONENT_TYPE_FLOAT32_KHR
+    shapes = vk.listed(function, "VkCooperativeMatrixPropertiesKHR", handle)
+    sizes = [
+        item.MSize
+        for item in shapes
+        if item.MSize == item.NSize == item.KSize in (8, 16)
+        and (item.AType, item.BType, item.CType, item.ResultType) == (half, half, single, single)
+        and item.scope == lib.VK_SCOPE_SUBGROUP_KHR
+    ]
+    return max(sizes, default=0)

@@ -1,0 +1,105 @@
+"""Compute pipelines, kept for the life of the process and cached on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import struct
+import threading
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import xxhash
+
+from vkcore.files import atomic_write, cache_folder
+from vkcore.kernel.dispatch import Dispatch
+from vkcore.kernel.shader import MAX_PUSH_BYTES
+from vkcore.runtime import vk
+from vkcore.runtime.physical import PhysicalDevice
+from vkcore.runtime.vk import ffi, lib
+
+_MAX_CACHE_BYTES = 64 << 20  # past this the cache starts afresh, so that reading it stays quick
+_ENTRY_POINT = ffi.new("char[]", b"main")
+
+
+class Pipelines:
+    def __init__(self, device: Any, physical: PhysicalDevice) -> None:
+        self._device, self._physical = device, physical
+        self._lock = threading.Lock()
+        self._modules: dict[bytes, Any] = {}
+        self._pipelines: dict[tuple[Any, ...], Any] = {}
+        self._path = cache_folder("pipelines") / f"{physical.cache_id}.bin"
+        push = vk.struct("VkPushConstantRange", stageFlags=lib.VK_SHADER_STAGE_COMPUTE_BIT, size=MAX_PUSH_BYTES)
+        info = vk.struct("VkPipelineLayoutCreateInfo", pushConstantRangeCount=1, pPushConstantRanges=push)
+        self.layout = vk.create("vkCreatePipelineLayout", "VkPipelineLayout", device, info)
+        saved = self._read_cache()
+        self._saved_size = len(saved)
+        info = vk.struct("VkPipelineCacheCreateInfo", initialDataSize=len(saved), pInitialData=ffi.from_buffer(saved))
+        self._cache = vk.create("vkCreatePipelineCache", "VkPipelineCache", device, info)
+
+    def __getitem__(self, dispatch: Dispatch) -> Any:
+        return self._pipelines[dispatch.shader.code, dispatch.constants]
+
+    def prepare(self, dispatches: Iterable[Dispatch]) -> None:
+        """Create the pipelines that are missing, several at a time."""
+        with self._lock:
+            missing = list({(item.shader.code, item.constants) for item in dispatches} - self._pipelines.keys())
+            if not missing:
+                return
+            for code in {code for code, _ in missing} - self._modules.keys():
+                words = ffi.from_buffer("uint32_t[]", code)
+                info = vk.struct("VkShaderModuleCreateInfo", codeSize=len(code), pCode=words)
+                self._modules[code] = vk.create("vkCreateShaderModule", "VkShaderModule", self._device, info)
+            with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
+                self._pipelines.update(zip(missing, pool.map(lambda key: self._create(*key), missing), strict=True))
+            self._write_cache()
+
+    def _create(self, code: bytes, constants: tuple[tuple[int, str, Any], ...]) -> Any:
+        entries, data = [], b""
+        for number, kind, value in constants:
+            packed = struct.pack(f"<{kind}", value)
+            entries.append((number, len(data), len(packed)))
+            data += packed
+        specialization = vk.struct(
+            "VkSpecializationInfo",
+            mapEntryCount=len(entries),
+            pMapEntries=ffi.new("VkSpecializationMapEntry[]", entries),
+            dataSize=len(data),
+            pData=ffi.from_buffer(data),
+        )
+        stage = vk.struct(
+            "VkPipelineShaderStageCreateInfo",
+            stage=lib.VK_SHADER_STAGE_COMPUTE_BIT,
+            module=self._modules[code],
+            pName=_ENTRY_POINT,
+            pSpecializationInfo=specialization,
+        )
+        subgroup, workgroup = self._physical.features.subgroup_size, constants[0][2]
+        if self._physical.fixes_subgroup_size and workgroup % subgroup == 0:
+            stage.flags = lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+            vk.chained(stage, vk.struct("VkPipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=subgroup))
+        info = vk.struct("VkComputePipelineCreateInfo", stage=stage[0], layout=self.layout)
+        return vk.create("vkCreateComputePipelines", "VkPipeline", self._device, self._cache, 1, info)
+
+    def _read_cache(self) -> bytes:
+        """Drivers trust this data, so it is kept behind a checksum."""
+        try:
+            content = self._path.read_bytes()
+        except OSError:
+            return b""
+        is_whole = content[:8] == xxhash.xxh3_64_digest(content[8:])
+        return content[8:] if is_whole and len(content) < _MAX_CACHE_BYTES else b""
+
+    def _write_cache(self) -> None:
+        size = ffi.new("size_t*")
+        vk.call("vkGetPipelineCacheData", self._device, self._cache, size, vk.NULL)
+        if size[0] == self._saved_size:
+            return
+        data = bytearray(size[0])
+        vk.call("vkGetPipelineCacheData", self._device, self._cache, size, ffi.from_buffer(data))
+        self._saved_size = size[0]
+        with contextlib.suppress(OSError):  # a read-only or full cache folder costs only time
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(self._path) as file:
+                file.write(xxhash.xxh3_64_digest(data[: size[0]]) + data[: size[0]])

@@ -1,0 +1,82 @@
+"""Moves bytes between the host and device-local memory, outside of a model's calls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from vkcore.runtime import vk
+from vkcore.runtime.commands import Commands, Fence
+from vkcore.runtime.device import Device
+from vkcore.runtime.memory import Buffer, aligned
+from vkcore.runtime.vk import lib
+
+_MAX_STAGING = 32 << 20
+
+
+class Transfer:
+    """Batches uploads through one staging buffer; they are done when `flush` returns."""
+
+    def __init__(self, device: Device, expected_bytes: int) -> None:
+        self._device = device
+        self._staging = Buffer(device, min(max(expected_bytes, 1 << 16), _MAX_STAGING), mapped=True)
+        self._fence = Fence(device)
+        self._commands: Commands | None = None
+        self._submitted: Commands | None = None
+        self._used = 0
+
+    def upload(self, target: Buffer, offset: int, chunks: Iterable[np.ndarray]) -> None:
+        for chunk in chunks:
+            while len(chunk):
+                if self._used == self._staging.size:
+                    self.flush()
+                size = min(len(chunk), self._staging.size - self._used)
+                self._copy(self._staging, self._used, target, offset, size)
+                self._staging.array[self._used : self._used + size] = chunk[:size]
+                self._used, offset, chunk = aligned(self._used + size), offset + size, chunk[size:]
+
+    def fill(self, target: Buffer, offset: int, size: int, word: int = 0) -> None:
+        """Fills whole 4-byte words."""
+        if size:
+            lib.vkCmdFillBuffer(self._recording().handle, target.handle, offset, -(-size // 4) * 4, word)
+
+    def download(self, source: Buffer, offset: int, size: int) -> np.ndarray:
+        self.flush()
+        result = np.empty(size, np.uint8)
+        for start in range(0, size, self._staging.size):
+            piece = result[start : start + self._staging.size]
+            self._copy(source, offset + start, self._staging, 0, len(piece))
+            self.flush()
+            piece[:] = self._staging.array[: len(piece)]
+        return result
+
+    def flush(self) -> None:
+        self._settle()
+        if self._commands:
+            self._submitted, self._commands, self._used = self._commands, None, 0
+            self._submitted.end()
+            self._fence.submit(self._submitted)
+            self._settle()
+
+    def close(self) -> None:
+        if not self._device.is_lost:
+            self._fence.wait()
+        for owned in (self._commands, self._submitted, self._fence, self._staging):
+            if owned:
+                owned.close()
+
+    def _settle(self) -> None:
+        self._fence.wait()
+        if self._submitted:
+            self._submitted.close()
+            self._submitted = None
+
+    def _recording(self) -> Commands:
+        self._settle()
+        self._commands = self._commands or Commands(self._device)
+        return self._commands
+
+    def _copy(self, source: Buffer, start: int, target: Buffer, offset: int, size: int) -> None:
+        region = vk.struct("VkBufferCopy", srcOffset=start, dstOffset=offset, size=size)
+        lib.vkCmdCopyBuffer(self._recording().handle, source.handle, target.handle, 1, region)
