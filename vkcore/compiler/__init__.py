@@ -35,7 +35,9 @@ def compile(
     registry = selection.for_compile(plugins, disable)
     if unknown := sorted(options.keys() - registry.options.keys()):
         known = ", ".join(sorted(registry.options)) or "none"
-        raise VkcoreError(f"Unknown option: {', '.join(unknown)}. Enable the plugin that declares it; these declare: {known}.")
+        raise VkcoreError(
+            f"Unknown option: {', '.join(unknown)}. Enable the plugin that declares it; these declare: {known}."
+        )
     try:
         import torch  # noqa: F401
     except ImportError as error:

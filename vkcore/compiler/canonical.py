@@ -14,7 +14,14 @@ from vkcore.program.graph import Dim, Graph, Node, Value, map_values
 
 RESHAPES = frozenset(
     f"aten.{name}"
-    for name in ("view.default", "_unsafe_view.default", "unsqueeze.default", "squeeze.dim", "squeeze.dims", "squeeze.default")
+    for name in (
+        "view.default",
+        "_unsafe_view.default",
+        "unsqueeze.default",
+        "squeeze.dim",
+        "squeeze.dims",
+        "squeeze.default",
+    )
 )
 CAST = "aten._to_copy.default"
 # Op -> the argument that it equals whenever its result has that argument's shape and dtype.
@@ -62,7 +69,9 @@ def _is_random(node: Node) -> bool:
     op = aten.lookup(node.op)
     if op is None or torch.Tag.nondeterministic_seeded not in op.tags:
         return op is not None and op.namespace not in ("aten", "prims") and not node.inputs
-    return not any(item.name == "dropout_p" and arg == 0 for item, arg in zip(aten.parameters(op), node.args, strict=True))
+    return not any(
+        item.name == "dropout_p" and arg == 0 for item, arg in zip(aten.parameters(op), node.args, strict=True)
+    )
 
 
 def _identity(node: Node) -> Value | None:
@@ -73,7 +82,11 @@ def _identity(node: Node) -> Value | None:
     elif node.op in ("aten.mul.Tensor", "aten.div.Tensor", "aten.mul.Scalar", "aten.div.Scalar"):
         is_identity = type(args[1]) in (int, float) and args[1] == 1
     source = args[_IDENTITIES.get(node.op, 0)] if is_identity else None
-    if isinstance(source, Value) and not source.is_scalar and (source.shape, source.dtype) == (node.output.shape, node.output.dtype):
+    if (
+        isinstance(source, Value)
+        and not source.is_scalar
+        and (source.shape, source.dtype) == (node.output.shape, node.output.dtype)
+    ):
         return source
     return None
 
@@ -92,7 +105,11 @@ def _fold(node: Node) -> list[Value] | None:
     inputs = node.inputs
     if not node.op.startswith(("aten.", "prims.")) or not all(value.is_constant for value in inputs):
         return None
-    if node.norm or node.epilogue or any(value.is_scalar or any(isinstance(dim, Dim) for dim in value.shape) for value in node.outputs):
+    if (
+        node.norm
+        or node.epilogue
+        or any(value.is_scalar or any(isinstance(dim, Dim) for dim in value.shape) for value in node.outputs)
+    ):
         return None
     if node.op == CAST and inputs[0].dtype in FLOATS and node.output.dtype == "float32":
         # Widening is exact, so the narrow data can stand for it: a checkpoint is never held twice over.

@@ -21,7 +21,11 @@ def table_for(registry: Registry) -> Table:
 
 @lru_cache(maxsize=16)
 def _table(kept: frozenset[str], asked: frozenset[tuple[str, Decomposition]]) -> Table:
-    table = {op: function for op, function in torch.export.default_decompositions().materialize().items() if str(op) not in kept}
+    table = {
+        op: function
+        for op, function in torch.export.default_decompositions().materialize().items()
+        if str(op) not in kept
+    }
     for plugin, record in asked:
         op = aten.lookup(record.op)
         if op is None or record.op in kept:

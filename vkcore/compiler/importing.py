@@ -22,7 +22,12 @@ from vkcore.program.graph import Graph, Node, Value
 from vkcore.program.signature import Signature
 
 _SCALARS = {"bool": (bool, torch.SymBool), "int": (int, torch.SymInt), "float": (float, torch.SymFloat)}
-_SIZE_QUERIES = ("aten.sym_size.int", "aten.sym_numel.default", "aten.sym_stride.int", "aten.sym_storage_offset.default")
+_SIZE_QUERIES = (
+    "aten.sym_size.int",
+    "aten.sym_numel.default",
+    "aten.sym_stride.int",
+    "aten.sym_storage_offset.default",
+)
 
 
 def import_program(traced: Traced) -> tuple[Graph, Signature, Sizes]:
@@ -97,7 +102,9 @@ class _Importer:
     def constant(self, name: str, mutable: bool) -> Value:
         tensor = self.exported.state_dict[name] if name in self.exported.state_dict else self.exported.constants[name]
         if tensor.is_meta or tensor.layout != torch.strided or dtype_name(tensor.dtype) not in NUMPY:
-            raise VkcoreError(f"{name} is not a dense tensor with data ({tensor.dtype} on {tensor.device}). Load its weights.")
+            raise VkcoreError(
+                f"{name} is not a dense tensor with data ({tensor.dtype} on {tensor.device}). Load its weights."
+            )
         key = name if mutable else (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj())
         if key not in self.shared:
             self.shared[key] = Value.constant(from_torch(tensor), name)
@@ -122,7 +129,9 @@ class _Importer:
     def arg(self, item: Any) -> Any:
         if isinstance(item, torch.fx.Node):
             if item.op == "get_attr":
-                return Value.constant(from_torch(operator.attrgetter(item.target)(self.exported.graph_module)), item.name)
+                return Value.constant(
+                    from_torch(operator.attrgetter(item.target)(self.exported.graph_module)), item.name
+                )
             return self.env[item]
         if isinstance(item, tuple | list):
             return tuple(map(self.arg, item))
@@ -146,10 +155,16 @@ class _Importer:
                 size = self.sizes.compute(example.node.expr, example.node.hint) if is_symbolic else example
                 if size is not None:
                     return size
-        elif target is torch.sym_sum and (total := self.sizes.compute(example.node.expr, example.node.hint)) is not None:
+        elif (
+            target is torch.sym_sum and (total := self.sizes.compute(example.node.expr, example.node.hint)) is not None
+        ):
             return total
         else:
-            name, args, examples = "sym." + target.__name__.strip("_").removeprefix("sym_"), self.arg(node.args), [example]
+            name, args, examples = (
+                "sym." + target.__name__.strip("_").removeprefix("sym_"),
+                self.arg(node.args),
+                [example],
+            )
         outputs = tuple(self.value(item, node.name) for item in examples)
         scope = list(node.meta.get("nn_module_stack", {"": ("",)}).values() or [("",)])[-1][0]
         self.graph.append(Node(name, args, outputs, scope=scope))

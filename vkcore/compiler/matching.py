@@ -13,18 +13,16 @@ from vkcore.program import aten
 from vkcore.program.dtypes import FLOATS
 from vkcore.program.graph import Dim, Node, Value
 
-_COMMUTATIVE = frozenset(
-    f"aten.{name}"
-    for name in "add.Tensor mul.Tensor maximum.default minimum.default eq.Tensor ne.Tensor bitwise_and.Tensor "
-    "bitwise_or.Tensor logical_and.default logical_or.default".split()
-)
+_COMMUTATIVE = {f"aten.{name}.Tensor" for name in ("add", "mul", "eq", "ne", "bitwise_and", "bitwise_or")} | {
+    f"aten.{name}.default" for name in ("maximum", "minimum", "logical_and", "logical_or")
+}
 Bound = dict[Any, Any]  # a pattern's values and wildcard numbers -> what they stand for in the graph
 
 
 class Matcher:
     """Reshapes match by their effect, and float casts that lose nothing next to `dtype` are seen through.
 
-    Without `size_of`, it matches structure alone and binds the `wildcards`. With it, shapes and literals must agree too.
+    Without `size_of`, it matches structure alone and binds the `wildcards`. With it, shapes and literals count too.
     """
 
     def __init__(self, dtype: str, wildcards: tuple[Any, ...] = (), size_of: Callable[[int | Dim], int] | None = None):
@@ -46,7 +44,9 @@ class Matcher:
             else:
                 self._stop(bound, f"expected {bound[source]} again, found {found}")
         elif source.is_constant:
-            if trail[-1].is_constant and (not self.size_of or np.array_equal(np.ravel(source.data), np.ravel(trail[-1].data))):
+            if trail[-1].is_constant and (
+                not self.size_of or np.array_equal(np.ravel(source.data), np.ravel(trail[-1].data))
+            ):
                 yield bound
             else:
                 self._stop(bound, f"expected a certain constant, found {found}")
@@ -79,7 +79,9 @@ class Matcher:
         assert wanted.producer
         ours, theirs = wanted.producer, found.made_by(wanted.producer.op)
         if not theirs or ours.outputs.index(wanted) != theirs.outputs.index(found):
-            self._stop(bound, f"expected {ours.op}, found {found.producer.op if found.producer else 'an input'} ({found})")
+            self._stop(
+                bound, f"expected {ours.op}, found {found.producer.op if found.producer else 'an input'} ({found})"
+            )
             return
         if not self._same_type(wanted, found):
             self._stop(bound, f"expected {ours.op} to give {list(wanted.shape)}, found {found}")

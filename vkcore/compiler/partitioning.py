@@ -39,7 +39,9 @@ def _gather_gpu_work(nodes: list[Node]) -> list[Node]:
     # What reads only constants waits for its first reader, lest it open a partition of its own.
     lazy = {node for node in nodes if node.place == "gpu" and node.inputs and all(v.is_constant for v in node.inputs)}
     lazy = {node for node in lazy if all(user.place == "gpu" for value in node.outputs for user in value.users)}
-    waits = {node: {value.producer for value in node.inputs if value.producer} - lazy for node in nodes if node not in lazy}
+    waits = {
+        node: {value.producer for value in node.inputs if value.producer} - lazy for node in nodes if node not in lazy
+    }
     numbers = {node: number for number, node in enumerate(nodes)}
     ready: dict[bool, list[int]] = {False: [], True: []}
     for node, producers in waits.items():

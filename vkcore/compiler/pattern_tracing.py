@@ -26,7 +26,10 @@ def trace_pattern(function: Callable[..., Any], args: tuple[Any, ...], table: Ta
     recorder = _Recorder(table)
     # In inference mode composite ops reach the recorder whole, so those that plugins implement can be kept.
     with torch.inference_mode(), torch.device("meta"):
-        examples = [torch.empty(arg.shape, dtype=getattr(torch, arg.dtype)) if isinstance(arg, TensorType) else arg for arg in args]
+        examples = [
+            torch.empty(arg.shape, dtype=getattr(torch, arg.dtype)) if isinstance(arg, TensorType) else arg
+            for arg in args
+        ]
         inputs = [recorder.define(item) if isinstance(item, torch.Tensor) else item for item in examples]
         with recorder:
             result = function(*examples)
@@ -61,7 +64,9 @@ class _Recorder(TorchDispatchMode):
         if op._schema.is_mutable:
             raise TypeError(f"a pattern's function cannot work in place ({op})")
         # Export decomposes these whatever its table says, since they may or may not return a view.
-        may_alias = any(item.alias_info for item in op._schema.arguments) or torch.Tag.maybe_aliasing_or_mutating in op.tags
+        may_alias = (
+            any(item.alias_info for item in op._schema.arguments) or torch.Tag.maybe_aliasing_or_mutating in op.tags
+        )
         for decompose in (self.table.get(op), op.decompose if may_alias else None):
             if decompose:
                 with self:

@@ -89,7 +89,9 @@ class _Search:
         loose = Matcher(found.dtype, wildcards=tuple(item for item in self.inputs if not isinstance(item, Value)))
         for bound in islice(loose.values(self.result, found, {}), _MAX_BINDINGS):
             if not all(item in bound for item in self.inputs):
-                self._missed(node, self.size, "a parameter of the pattern is unused, or a number in it was computed with")
+                self._missed(
+                    node, self.size, "a parameter of the pattern is unused, or a number in it was computed with"
+                )
                 continue
             match = Match(graph, {name: bound[item] for name, item in zip(self.names, self.inputs, strict=True)}, found)
             try:
@@ -98,7 +100,9 @@ class _Search:
             except VkcoreError:
                 raise
             except Exception as error:
-                raise VkcoreError(f"Pattern {self.pattern.name} of {self.plugin} failed: {first_line(error)}") from error
+                raise VkcoreError(
+                    f"Pattern {self.pattern.name} of {self.plugin} failed: {first_line(error)}"
+                ) from error
             if not reason:
                 return True
             self._missed(node, self.size, reason)

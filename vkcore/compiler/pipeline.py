@@ -19,7 +19,9 @@ from vkcore.registry.context import PassContext
 from vkcore.registry.registry import Registry
 
 
-def build_program(traced: Traced, registry: Registry, precision: str, fallback: bool, options: Mapping[str, Any]) -> Program:
+def build_program(
+    traced: Traced, registry: Registry, precision: str, fallback: bool, options: Mapping[str, Any]
+) -> Program:
     graph, signature, sizes = import_program(traced)
     context = PassContext(precision, options, registry)
     canonicalize(graph)
@@ -33,10 +35,20 @@ def build_program(traced: Traced, registry: Registry, precision: str, fallback: 
     rewrites += _run_phase("finalize", graph, registry, context)
     partition(graph, registry)
 
-    program = Program(graph, signature, precision, _uses(graph, registry, rewrites), registry.disabled, tuple(context._notes), near_misses)
+    program = Program(
+        graph,
+        signature,
+        precision,
+        _uses(graph, registry, rewrites),
+        registry.disabled,
+        tuple(context._notes),
+        near_misses,
+    )
     if not fallback and program.report.cpu_ops:
         causes = "; ".join(f"{op} ({', '.join(reasons)})" for op, reasons in program.report.reasons.items())
-        raise VkcoreError(f"These ops cannot run on the GPU: {causes}. Install a plugin for them, or pass fallback=True.")
+        raise VkcoreError(
+            f"These ops cannot run on the GPU: {causes}. Install a plugin for them, or pass fallback=True."
+        )
     snapshot_data(graph)
     try:
         validate(program)

@@ -59,7 +59,9 @@ def _narrow(value: Value, context: PassContext, is_view: Callable[[Node], bool])
     """Narrow `value` and its views, unless some kernel would then refuse."""
     family = [value]
     for member in family:
-        family += [output for node in member.users if is_view(node) and node.args[0] is member for output in node.outputs]
+        family += [
+            output for node in member.users if is_view(node) and node.args[0] is member for output in node.outputs
+        ]
     for member in family:
         member.dtype = "float16"
     touched = {node for member in family for node in (member.producer, *member.users) if node}

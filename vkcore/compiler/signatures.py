@@ -15,7 +15,9 @@ from vkcore.program.graph import Graph, Value
 from vkcore.program.signature import Binding, Signature, Symbol, Tree
 
 
-def make_signature(traced: Traced, leaves: list[tuple[Any, Any]], graph: Graph, sizes: Sizes) -> Callable[[list[Any]], Signature]:
+def make_signature(
+    traced: Traced, leaves: list[tuple[Any, Any]], graph: Graph, sizes: Sizes
+) -> Callable[[list[Any]], Signature]:
     """Defines the dynamic sizes now, from (input, example) pairs; the function returned takes the results."""
     symbols: dict[Any, Symbol] = {}
     bindings = []
@@ -62,7 +64,9 @@ def _linear(expr: Any, name: str) -> tuple[Any, int, int]:
     offset, term = expr.as_coeff_Add()
     scale, symbol = term.as_coeff_Mul()
     if not (symbol.is_Symbol and scale.is_Integer and scale > 0):
-        raise VkcoreError(f"A size of input {name} is {expr}, which is not linear in one Dim. Give it a Dim of its own.")
+        raise VkcoreError(
+            f"A size of input {name} is {expr}, which is not linear in one Dim. Give it a Dim of its own."
+        )
     return symbol, int(scale), int(offset)
 
 
@@ -72,15 +76,29 @@ def _tree(spec: Any, leaves: Iterator[Any]) -> Tree:
         return Tree("leaf") if isinstance(item, Value) else Tree("literal", content=item)
     children = tuple(_tree(spec.child(index), leaves) for index in range(spec.num_children))
     kind, context = spec.type, spec.context
-    fields = getattr(context if isinstance(context, type) else kind, "_fields", None) or getattr(kind, "__match_args__", None)
+    fields = getattr(context if isinstance(context, type) else kind, "_fields", None) or getattr(
+        kind, "__match_args__", None
+    )
     if isinstance(context, type) or (issubclass(kind, tuple) and fields):
-        return Tree("namedtuple", children, tuple(fields or ()), (context if isinstance(context, type) else kind).__name__)
+        return Tree(
+            "namedtuple", children, tuple(fields or ()), (context if isinstance(context, type) else kind).__name__
+        )
     if issubclass(kind, tuple | list):
         return Tree("tuple" if issubclass(kind, tuple) else "list", children)
     # A dataclass's context is [fields, fields that are None], and a defaultdict's is [factory, keys].
     candidates = [context, *(context if isinstance(context, list | tuple) else ())]
     for keys in candidates:
-        if isinstance(keys, list) and len(keys) == len(children) and all(isinstance(key, str | int | tuple) for key in keys):
+        if (
+            isinstance(keys, list)
+            and len(keys) == len(children)
+            and all(isinstance(key, str | int | tuple) for key in keys)
+        ):
             is_plain = kind.__module__ in ("builtins", "collections", "torch.fx.immutable_collections")
-            return Tree("dict", children, tuple(keys)) if is_plain else Tree("record", children, tuple(keys), kind.__name__)
-    raise VkcoreError(f"The model takes or returns a {kind.__name__}. Use tuples, lists, dicts or dataclasses of tensors.")
+            return (
+                Tree("dict", children, tuple(keys))
+                if is_plain
+                else Tree("record", children, tuple(keys), kind.__name__)
+            )
+    raise VkcoreError(
+        f"The model takes or returns a {kind.__name__}. Use tuples, lists, dicts or dataclasses of tensors."
+    )

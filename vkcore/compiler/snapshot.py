@@ -30,7 +30,9 @@ def snapshot_data(graph: Graph) -> None:
     try:
         _spill(borrowed)
     except OSError as error:
-        raise VkcoreError(f"Cannot copy the weights to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR.") from error
+        raise VkcoreError(
+            f"Cannot copy the weights to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR."
+        ) from error
 
 
 def _is_all_zero(array: np.ndarray) -> bool:

@@ -27,10 +27,14 @@ class Traced:
     exact_bounds: bool  # every lower bound is the user's own, not export's guess of 2
 
 
-def trace(model: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any, registry: Registry) -> Traced:
+def trace(
+    model: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any, registry: Registry
+) -> Traced:
     if isinstance(model, ExportedProgram):
         if args or kwargs or dynamic_shapes is not None:
-            raise VkcoreError("An ExportedProgram has its inputs and shapes already: pass no args, kwargs or dynamic_shapes.")
+            raise VkcoreError(
+                "An ExportedProgram has its inputs and shapes already: pass no args, kwargs or dynamic_shapes."
+            )
         exported, positions, exact_bounds = model, None, False
     elif isinstance(model, torch.nn.Module):
         if not isinstance(args, tuple | list) and (args is not None or kwargs is None):
@@ -38,7 +42,9 @@ def trace(model: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | No
         with _failing_as("torch.export could not trace the model"), _kept_as_it_is(model), torch.no_grad():
             exported = torch.export.export(model, tuple(args or ()), dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
         parameters = inspect.signature(model.forward).parameters.values()
-        positions = [item.name for item in parameters if item.kind in (item.POSITIONAL_ONLY, item.POSITIONAL_OR_KEYWORD)]
+        positions = [
+            item.name for item in parameters if item.kind in (item.POSITIONAL_ONLY, item.POSITIONAL_OR_KEYWORD)
+        ]
         specs = pytree.tree_leaves(dynamic_shapes)
         exact_bounds = all(spec is None or isinstance(spec, int | torch.export.Dim) for spec in specs)
     else:
@@ -73,13 +79,31 @@ def _kept_as_it_is(model: torch.nn.Module) -> Iterator[None]:
 
 
 def _constants_as_buffers(exported: ExportedProgram) -> ExportedProgram:
-    """Non-strict export leaves a tensor that is mutated through a plain attribute as a constant, which it cannot then
-    functionalize. As buffers they can be."""
+    """A copy in which constants can be mutated.
+
+    Non-strict export lifts a buffer that is reached through a plain attribute twice: as an unused buffer, and as a
+    constant. PyTorch functionalizes neither a mutated constant nor two inputs that share their memory.
+    """
     specs = exported.graph_signature.input_specs
     if not any(spec.kind == InputKind.CONSTANT_TENSOR for spec in specs):
         return exported
     clone = copy.copy(exported)
-    as_buffer = {"kind": InputKind.BUFFER, "persistent": False}
-    specs = [dataclasses.replace(spec, **as_buffer) if spec.kind == InputKind.CONSTANT_TENSOR else spec for spec in specs]
+    clone._state_dict, clone._constants = dict(exported.state_dict), dict(exported.constants)
+    placeholders = exported.graph.find_nodes(op="placeholder")
+    mutated = exported.graph_signature.buffers_to_mutate.values()
+    for node, spec in zip(placeholders, specs, strict=True):
+        if spec.kind in (InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
+            home = clone._state_dict if spec.target in clone._state_dict else clone._constants
+            is_used = node.users or spec.target in mutated
+            if not is_used:
+                home[spec.target] = torch.empty_like(home[spec.target])
+            elif home[spec.target].requires_grad:
+                home[spec.target] = home[spec.target].detach()
+    specs = [
+        dataclasses.replace(spec, kind=InputKind.BUFFER, persistent=False)
+        if spec.kind == InputKind.CONSTANT_TENSOR
+        else spec
+        for spec in specs
+    ]
     clone._graph_signature = dataclasses.replace(exported.graph_signature, input_specs=specs)
     return clone

@@ -114,11 +114,15 @@ class Call:
             if not isinstance(tensor, list | tuple):
                 known[f"{name.upper()}_TYPE"] = -1 if tensor is None else TYPE_CODES[tensor.dtype]
         known |= whole.constants
-        specialized = [(*interface.constants[name], _fit_float(known[name])) for name in known.keys() & interface.constants]
+        specialized = [
+            (*interface.constants[name], _fit_float(known[name])) for name in known.keys() & interface.constants
+        ]
         if groups:
             entries = ((0, "I", workgroup), *sorted(specialized))
             reading, writing = _flatten(whole.reads.values()), _flatten(whole.writes.values())
-            self._dispatches.append(Dispatch(shader, groups, entries, values, reading, writing, self._node, fault, guarded))
+            self._dispatches.append(
+                Dispatch(shader, groups, entries, values, reading, writing, self._node, fault, guarded)
+            )
 
     def copy(self, source: Tensor, target: Tensor, *, guarded: bool = False) -> Tensor:
         """Copy into `target`, broadcasting and converting as PyTorch does, and return it."""

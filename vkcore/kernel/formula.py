@@ -99,7 +99,9 @@ class Expr:
         """The inverse of `steps`, with these expressions as its inputs."""
         done: list[Expr] = []
         for instruction, rounding, *operands in steps:
-            parts = [item if isinstance(item, float) else done[item] if item >= 0 else inputs[~item] for item in operands]
+            parts = [
+                item if isinstance(item, float) else done[item] if item >= 0 else inputs[~item] for item in operands
+            ]
             done.append(Expr(instruction, tuple(parts), rounding))
         return done[-1]
 

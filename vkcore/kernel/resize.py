@@ -24,14 +24,17 @@ def blamed_on(node: Node, plugin: str) -> Iterator[None]:
 
 def output_shapes(node: Node, resizer: ResizeFn, args: Sequence[Any]) -> list[tuple[int, ...]]:
     result = resizer.function(*args)
-    several = isinstance(result, list) and (bool(result) and isinstance(result[0], list | tuple) or len(node.outputs) != 1)
+    several = isinstance(result, list) and (
+        (bool(result) and isinstance(result[0], list | tuple)) or len(node.outputs) != 1
+    )
     shapes = [tuple(map(int, shape)) for shape in (result if several else [result])]
     if node.epilogue and node.epilogue.paired:
         if shapes[0][-1] % 2:
             raise ValueError("an odd number of results cannot be paired")
         shapes[0] = (*shapes[0][:-1], shapes[0][-1] // 2)
     fitting = len(shapes) == len(node.outputs) and all(
-        len(shape) == value.rank and all(isinstance(dim, Dim) or dim == size for dim, size in zip(value.shape, shape, strict=True))
+        len(shape) == value.rank
+        and all(isinstance(dim, Dim) or dim == size for dim, size in zip(value.shape, shape, strict=True))
         for shape, value in zip(shapes, node.outputs, strict=True)
     )
     if not fitting:

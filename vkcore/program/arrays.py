@@ -13,7 +13,9 @@ CHUNK_BYTES = 32 << 20
 
 def is_filled(array: np.ndarray) -> bool:
     """Whether `array` is one element, broadcast."""
-    return array.size > 1 and not any(stride for stride, size in zip(array.strides, array.shape, strict=True) if size > 1)
+    return array.size > 1 and not any(
+        stride for stride, size in zip(array.strides, array.shape, strict=True) if size > 1
+    )
 
 
 def byte_chunks(array: np.ndarray, dtype: np.dtype | None = None) -> Iterator[np.ndarray]:

@@ -43,7 +43,9 @@ def _computes(op: Any) -> bool:
         return name.startswith(("_assert", "sym_constrain_range", "_linalg_check_errors"))
     takes_tensor = any("Tensor" in str(argument.type) for argument in op._schema.arguments)
     gives_tensor = all("Tensor" in str(result.type) for result in returns)
-    is_unchecked = any(word in name for word in ("file", "unsafe", "sparse", "nested", "_test", "_reshape_alias", "zerotensor"))
+    is_unchecked = any(
+        word in name for word in ("file", "unsafe", "sparse", "nested", "_test", "_reshape_alias", "zerotensor")
+    )
     return torch._C._dispatch_has_kernel(op.name()) and (takes_tensor or gives_tensor) and not is_unchecked
 
 
@@ -52,8 +54,14 @@ def _is_torchs_own(op: Any) -> bool:
     definition = torch._library.custom_ops.OPDEFS.get(op._schema.name)
     if definition is not None:
         return str(definition._init_fn.__module__).partition(".")[0] == "torch"
-    registered = next((line for line in torch._C._dispatch_dump(op.name()).splitlines() if line.startswith("debug:")), "")
-    return op.name() not in torch.library._defs or torch.__path__[0] in registered or op.namespace.startswith(("_", "c10d"))
+    registered = next(
+        (line for line in torch._C._dispatch_dump(op.name()).splitlines() if line.startswith("debug:")), ""
+    )
+    return (
+        op.name() not in torch.library._defs
+        or torch.__path__[0] in registered
+        or op.namespace.startswith(("_", "c10d"))
+    )
 
 
 def run(op: Any, args: Sequence[Any]) -> list[Any]:
@@ -83,4 +91,7 @@ def run(op: Any, args: Sequence[Any]) -> list[Any]:
     with torch.no_grad():
         result = op(*positional, **named)
     results = torch.utils._pytree.tree_leaves(result) if op._schema.returns else []
-    return [from_torch(item) if isinstance(item, torch.Tensor) else np.empty(0, np.float32) if item is None else item for item in results]
+    return [
+        from_torch(item) if isinstance(item, torch.Tensor) else np.empty(0, np.float32) if item is None else item
+        for item in results
+    ]

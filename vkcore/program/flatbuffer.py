@@ -121,4 +121,8 @@ class _Reader:
 
 
 def _default(kind: str) -> Any:
-    return () if kind[0] == "[" else {"string": "", "double": 0.0, "bool": False}.get(kind, 0 if kind in _SCALARS else None)
+    return (
+        ()
+        if kind[0] == "["
+        else {"string": "", "double": 0.0, "bool": False}.get(kind, 0 if kind in _SCALARS else None)
+    )

@@ -39,7 +39,9 @@ class Report:
     near_misses: dict[str, str]  # where each "plugin:pattern" that almost matched stopped; not kept in files
 
     @staticmethod
-    def of(graph: Graph, rewrites: dict[str, int], notes: tuple[str, ...], near_misses: dict[str, str], has_plugins: bool) -> Report:
+    def of(
+        graph: Graph, rewrites: dict[str, int], notes: tuple[str, ...], near_misses: dict[str, str], has_plugins: bool
+    ) -> Report:
         nodes = graph.nodes
         left = [node for node in nodes if is_cpu_op(node)]
         reasons: dict[str, list[str]] = {}

@@ -96,7 +96,9 @@ class Registry:
             try:
                 reason = _objection(impl, node, features)
             except Exception as error:
-                raise VkcoreError(f"Plugin {plugin} failed on the arguments of {node.op}: {first_line(error)}") from error
+                raise VkcoreError(
+                    f"Plugin {plugin} failed on the arguments of {node.op}: {first_line(error)}"
+                ) from error
             if reason:
                 reasons.append(f"{plugin}: {reason}")
             elif best.impl:

@@ -34,13 +34,17 @@ def is_torch_tensor(item: Any) -> bool:
     return torch is not None and isinstance(item, torch.Tensor)
 
 
-def bind(signature: Signature, inputs: list[Value], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dict[Value, Any], list[Any]]:
+def bind(
+    signature: Signature, inputs: list[Value], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> tuple[dict[Value, Any], list[Any]]:
     """The inputs and dynamic sizes as arrays and scalars, and the caller's own objects for the inputs."""
     parameters = signature.parameters
     given = dict(zip(signature.positions, args, strict=False))
     if len(args) > len(signature.positions) or given.keys() & kwargs or given.keys() | kwargs != set(parameters.keys):
         got = ", ".join([f"{len(args)} positional", *kwargs])
-        raise VkcoreError(f"The model takes {len(parameters.keys)} arguments ({', '.join(map(str, parameters.keys))}); got {got}.")
+        raise VkcoreError(
+            f"The model takes {len(parameters.keys)} arguments ({', '.join(map(str, parameters.keys))}); got {got}."
+        )
     given.update(kwargs)
     leaves: list[tuple[str, Any]] = []
     for name, tree in zip(parameters.keys, parameters.children, strict=True):
@@ -59,9 +63,13 @@ def bind(signature: Signature, inputs: list[Value], args: tuple[Any, ...], kwarg
         if rest:
             raise VkcoreError(f"{what} is {size}, but must be {offset} more than a multiple of {scale}.")
         if symbol.low is not None and root < symbol.low:
-            raise VkcoreError(f"{what} is {size}, below its lower bound of {scale * symbol.low + offset}. Compile with a lower one.")
+            raise VkcoreError(
+                f"{what} is {size}, below its lower bound of {scale * symbol.low + offset}. Compile with a lower one."
+            )
         if symbol.high is not None and root > symbol.high:
-            raise VkcoreError(f"{what} is {size}, above its upper bound of {scale * symbol.high + offset}. Compile with a higher one.")
+            raise VkcoreError(
+                f"{what} is {size}, above its upper bound of {scale * symbol.high + offset}. Compile with a higher one."
+            )
         host[symbol.value], sources[number] = root, what
     return host, [item for _, item in leaves]
 
@@ -76,7 +84,11 @@ def _flatten(tree: Tree, item: Any, name: str, leaves: list[tuple[str, Any]]) ->
             raise VkcoreError(f"{name} was fixed at {tree.content!r} when the model was compiled; got {item!r:.60}.")
     elif tree.kind in ("dict", "record"):
         fields = item if isinstance(item, Mapping) else getattr(item, "__dict__", {}) if tree.kind == "record" else None
-        if fields is None or not set(tree.keys) <= set(fields) or (tree.kind == "dict" and len(fields) != len(tree.keys)):
+        if (
+            fields is None
+            or not set(tree.keys) <= set(fields)
+            or (tree.kind == "dict" and len(fields) != len(tree.keys))
+        ):
             raise VkcoreError(f"{name} must be a {tree.content or 'dict'} with the keys {list(tree.keys)}.")
         for key, child in zip(tree.keys, tree.children, strict=True):
             _flatten(child, fields[key], f"{name}[{key!r}]", leaves)
@@ -106,7 +118,9 @@ def _convert(value: Value, item: Any, name: str) -> Any:
         raise VkcoreError(f"{name} has dtype {item.dtype}, but the model was compiled for {value.dtype}. Convert it.")
     if item.shape != value.shape:
         if item.ndim != value.rank:
-            raise VkcoreError(f"{name} has rank {item.ndim}, but must have rank {value.rank}: shape {list(value.shape)}.")
+            raise VkcoreError(
+                f"{name} has rank {item.ndim}, but must have rank {value.rank}: shape {list(value.shape)}."
+            )
         if any(not isinstance(dim, Dim) and dim != size for dim, size in zip(value.shape, item.shape, strict=True)):
             raise VkcoreError(
                 f"{name} has shape {list(item.shape)}, but the model was compiled for {list(value.shape)}. "
@@ -141,6 +155,8 @@ _NAMEDTUPLES: dict[tuple[Any, ...], Any] = {}
 
 def _namedtuple(name: str, fields: tuple[Any, ...]) -> Any:
     if (name, fields) not in _NAMEDTUPLES:
-        safe_name = name if name.isidentifier() and name[0].isupper() and name not in ("None", "True", "False") else "Result"
+        safe_name = (
+            name if name.isidentifier() and name[0].isupper() and name not in ("None", "True", "False") else "Result"
+        )
         _NAMEDTUPLES[name, fields] = collections.namedtuple(safe_name, map(str, fields), rename=True)
     return _NAMEDTUPLES[name, fields]

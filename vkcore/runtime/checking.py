@@ -32,7 +32,10 @@ def run_checked(executor: Executor, plan: Plan, recording: Recording, slot: Slot
     watched += [(buffer, 0, buffer.size) for buffer in resident.blocks]
 
     def snapshot() -> list[np.ndarray]:
-        return [b.array[start : start + size].copy() if len(b.array) else transfer.download(b, start, size) for b, start, size in watched]
+        return [
+            b.array[start : start + size].copy() if len(b.array) else transfer.download(b, start, size)
+            for b, start, size in watched
+        ]
 
     for number, level in enumerate(plan.levels):
         transfer.flush()
@@ -50,7 +53,9 @@ def run_checked(executor: Executor, plan: Plan, recording: Recording, slot: Slot
             after = snapshot()
             allowed = [*dispatch.writes, *([resident.status] if dispatch.fault else [])]
             for (buffer, _, _), old, new in zip(watched, before, after, strict=True):
-                _check_writes(dispatch, buffer, old, new, [(x, *executor.locate(plan, slot, x.storage)) for x in allowed])
+                _check_writes(
+                    dispatch, buffer, old, new, [(x, *executor.locate(plan, slot, x.storage)) for x in allowed]
+                )
             before = after
 
 
@@ -72,7 +77,9 @@ def _check_barriers(executor: Executor, plan: Plan, slot: Slot) -> None:
                 raise VkcoreError(f"Missing barrier: {_name(first)} and {_name(second)} race on the same memory.")
 
 
-def _check_writes(dispatch: Dispatch, buffer: Buffer, old: np.ndarray, new: np.ndarray, allowed: list[tuple[Tensor, Buffer, int]]) -> None:
+def _check_writes(
+    dispatch: Dispatch, buffer: Buffer, old: np.ndarray, new: np.ndarray, allowed: list[tuple[Tensor, Buffer, int]]
+) -> None:
     def elements(memory: np.ndarray, tensor: Tensor, offset: int) -> np.ndarray:
         strides = [stride * tensor.itemsize for stride in tensor.strides]
         return np.ndarray(tensor.shape, f"u{tensor.itemsize}", memory, offset + tensor.extent[0], strides)

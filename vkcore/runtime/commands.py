@@ -11,7 +11,9 @@ from vkcore.runtime.vk import ffi, lib
 _COMPUTE, _TRANSFER = lib.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, lib.VK_PIPELINE_STAGE_TRANSFER_BIT
 _SHADER_ACCESS = lib.VK_ACCESS_SHADER_READ_BIT | lib.VK_ACCESS_SHADER_WRITE_BIT
 _TRANSFER_ACCESS = lib.VK_ACCESS_TRANSFER_READ_BIT | lib.VK_ACCESS_TRANSFER_WRITE_BIT
-_BETWEEN_DISPATCHES = vk.struct("VkMemoryBarrier", srcAccessMask=lib.VK_ACCESS_SHADER_WRITE_BIT, dstAccessMask=_SHADER_ACCESS)
+_BETWEEN_DISPATCHES = vk.struct(
+    "VkMemoryBarrier", srcAccessMask=lib.VK_ACCESS_SHADER_WRITE_BIT, dstAccessMask=_SHADER_ACCESS
+)
 _AT_THE_END = vk.struct(
     "VkMemoryBarrier",
     srcAccessMask=lib.VK_ACCESS_SHADER_WRITE_BIT | lib.VK_ACCESS_TRANSFER_WRITE_BIT,
@@ -62,7 +64,9 @@ class Fence:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._handles = ffi.new("VkFence[]", [vk.create("vkCreateFence", "VkFence", device.handle, vk.struct("VkFenceCreateInfo"))])
+        self._handles = ffi.new(
+            "VkFence[]", [vk.create("vkCreateFence", "VkFence", device.handle, vk.struct("VkFenceCreateInfo"))]
+        )
         self._is_busy = False
 
     def submit(self, commands: Commands) -> None:

@@ -61,14 +61,20 @@ def _checked(value: Value, result: Any) -> Any:
             raise OverflowError("the result does not fit in 64 bits")
         return scalar
     sizes = zip(value.shape, result.shape, strict=False)
-    if result.dtype != NUMPY[value.dtype] or result.ndim != value.rank or any(a != b for a, b in sizes if not isinstance(a, Dim)):
+    if (
+        result.dtype != NUMPY[value.dtype]
+        or result.ndim != value.rank
+        or any(a != b for a, b in sizes if not isinstance(a, Dim))
+    ):
         raise ValueError(f"it gave {result.dtype}{list(result.shape)}, not {value.dtype}{list(value.shape)}")
     return result
 
 
 def _guard(holds: bool, condition: str) -> None:
     if not holds:
-        raise VkcoreError(f"The model was traced for sizes where {condition}, and these inputs break that. Compile for them.")
+        raise VkcoreError(
+            f"The model was traced for sizes where {condition}, and these inputs break that. Compile for them."
+        )
 
 
 def _fallback(node: Node) -> Callable[..., Any]:

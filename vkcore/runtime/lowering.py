@@ -51,7 +51,9 @@ class _Lowering:
 
     def call(self, **fields: Any) -> Call:
         resident = self.resident
-        return Call(resident.features, resident.half, _dispatches=self.dispatches, _counters=resident.counters, **fields)
+        return Call(
+            resident.features, resident.half, _dispatches=self.dispatches, _counters=resident.counters, **fields
+        )
 
     def define(self, value: Value, tensor: Tensor) -> None:
         self.tensors[value] = tensor
@@ -82,7 +84,9 @@ class _Lowering:
             if source != buffer:
                 # A view of a buffer could be overwritten before, or while, it is read.
                 is_at_risk = source.storage.kind == "state"
-                moves.append((core.copy(source, core.empty(source.shape, source.dtype)) if is_at_risk else source, buffer))
+                moves.append(
+                    (core.copy(source, core.empty(source.shape, source.dtype)) if is_at_risk else source, buffer)
+                )
         for source, buffer in moves:
             core.copy(source, buffer, guarded=True)
 

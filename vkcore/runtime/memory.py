@@ -59,7 +59,9 @@ class Buffer:
         except BaseException:
             self.close()
             raise
-        self.address: int = lib.vkGetBufferDeviceAddress(device.handle, vk.struct("VkBufferDeviceAddressInfo", buffer=self.handle))
+        self.address: int = lib.vkGetBufferDeviceAddress(
+            device.handle, vk.struct("VkBufferDeviceAddressInfo", buffer=self.handle)
+        )
 
     def _allocate(self, mapped: bool) -> None:
         device, physical = self._device, self._device.physical
@@ -69,7 +71,9 @@ class Buffer:
         lib.vkGetBufferMemoryRequirements(device.handle, self.handle, needs)
         required, liked = (_MAPPABLE, _CACHED) if mapped else (0, _LOCAL)
         types = physical.memory_types
-        usable = [n for n, (flags, _) in enumerate(types) if needs.memoryTypeBits >> n & 1 and flags & required == required]
+        usable = [
+            n for n, (flags, _) in enumerate(types) if needs.memoryTypeBits >> n & 1 and flags & required == required
+        ]
         chosen = min(usable, key=lambda n: not types[n][0] & liked)
         self._heap = types[chosen][1]
         flags = vk.struct("VkMemoryAllocateFlagsInfo", flags=lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)

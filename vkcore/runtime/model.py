@@ -84,7 +84,8 @@ class Model:
             features = opened.physical.visible_features()
             kernels = {node: choose_kernel(node, registry, features) for node in nodes if node.place == "gpu"}
         self._stages = [
-            stage if isinstance(stage, Partition) else [steps[node] for node in stage] for stage in split(graph, kernels)
+            stage if isinstance(stage, Partition) else [steps[node] for node in stage]
+            for stage in split(graph, kernels)
         ]
         partitions = [stage for stage in self._stages if isinstance(stage, Partition)]
         on_gpu = {target for partition in partitions for target in partition.updates}
@@ -163,7 +164,9 @@ class Model:
     @contextmanager
     def _turn(self) -> Iterator[None]:
         if self._executor and self._pid != os.getpid():
-            raise VkcoreError("A model cannot be used after fork. Start workers with the 'spawn' method and load there.")
+            raise VkcoreError(
+                "A model cannot be used after fork. Start workers with the 'spawn' method and load there."
+            )
         with self._lock:
             if self._is_closed:
                 raise VkcoreError("The model is closed. Load it again.")
@@ -189,7 +192,9 @@ class Model:
             if pending._wrote_state and _STATE_WRITTEN not in str(error):
                 raise VkcoreError(f"{error}{_STATE_WRITTEN}") from error
             raise
-        if self._host_updates or any(value.producer is None or value.producer.place != "gpu" for value in graph.outputs):
+        if self._host_updates or any(
+            value.producer is None or value.producer.place != "gpu" for value in graph.outputs
+        ):
             pending.result()  # it reads or writes the caller's arrays, which may change once we return
         return pending
 

@@ -73,7 +73,9 @@ def split(graph: Graph, kernels: dict[Node, Kernel]) -> list[Partition | list[No
                 scalars = [value for value in values_in(arg) if value.is_scalar]
                 (needed if kernel.is_live(position) else partition.scalars).extend(scalars)
         needed += partition.updates.values()
-        partition.inputs = [value for value in dict.fromkeys(needed) if value.producer not in own and value not in homes]
+        partition.inputs = [
+            value for value in dict.fromkeys(needed) if value.producer not in own and value not in homes
+        ]
         partition.scalars = list(dict.fromkeys(partition.scalars))
         for_host.update(partition.inputs)
         result.append(partition)

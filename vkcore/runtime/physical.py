@@ -23,14 +23,24 @@ FEATURES = {
     "VkPhysicalDeviceVulkan12Features": (
         "",
         ["bufferDeviceAddress", "storageBuffer8BitAccess"],
-        ["shaderFloat16", "shaderInt8", "shaderSubgroupExtendedTypes", "vulkanMemoryModel", "vulkanMemoryModelDeviceScope"],
+        [
+            "shaderFloat16",
+            "shaderInt8",
+            "shaderSubgroupExtendedTypes",
+            "vulkanMemoryModel",
+            "vulkanMemoryModelDeviceScope",
+        ],
     ),
     "VkPhysicalDeviceSubgroupSizeControlFeatures": (
         "VK_EXT_subgroup_size_control",
         [],
         ["subgroupSizeControl", "computeFullSubgroups"],
     ),
-    "VkPhysicalDeviceShaderIntegerDotProductFeatures": ("VK_KHR_shader_integer_dot_product", [], ["shaderIntegerDotProduct"]),
+    "VkPhysicalDeviceShaderIntegerDotProductFeatures": (
+        "VK_KHR_shader_integer_dot_product",
+        [],
+        ["shaderIntegerDotProduct"],
+    ),
     "VkPhysicalDeviceCooperativeMatrixFeaturesKHR": ("VK_KHR_cooperative_matrix", [], ["cooperativeMatrix"]),
 }
 _PROPERTIES = {
@@ -40,6 +50,7 @@ _PROPERTIES = {
     "VkPhysicalDeviceShaderSMBuiltinsPropertiesNV": "VK_NV_shader_sm_builtins",
     "VkPhysicalDeviceShaderCoreProperties2AMD": "VK_AMD_shader_core_properties2",
 }
+_NO_FEATURES = Features(0, 0, 0, 0, 0, False)
 _lock = threading.Lock()
 _owner = 0  # the process that started Vulkan
 
@@ -53,7 +64,7 @@ class PhysicalDevice:
     missing: tuple[str, ...]  # what it lacks to run vkcore
     driver: str = ""
     memory_bytes: int = 0
-    features: Features = Features(0, 0, 0, 0, 0, False)
+    features: Features = _NO_FEATURES
     handle: Any = None
     extensions: tuple[str, ...] = ()
     enabled: frozenset[str] = frozenset()
@@ -145,7 +156,9 @@ def _describe(instance: Any, index: int, handle: Any) -> PhysicalDevice:
     found = {name: vk.struct(name) for name, (extension, _, _) in FEATURES.items() if extension in offered}
     core = vk.chained(vk.struct("VkPhysicalDeviceFeatures2"), *found.values())
     lib.vkGetPhysicalDeviceFeatures2(handle, core)
-    enabled = {flag for name, item in found.items() for flag in FEATURES[name][1] + FEATURES[name][2] if getattr(item, flag)}
+    enabled = {
+        flag for name, item in found.items() for flag in FEATURES[name][1] + FEATURES[name][2] if getattr(item, flag)
+    }
 
     families = vk.listed("vkGetPhysicalDeviceQueueFamilyProperties", "VkQueueFamilyProperties", handle)
     compute = [number for number, family in enumerate(families) if family.queueFlags & lib.VK_QUEUE_COMPUTE_BIT]
@@ -164,7 +177,12 @@ def _describe(instance: Any, index: int, handle: Any) -> PhysicalDevice:
         "256 threads a workgroup": max_workgroup >= 256,
         "32 KiB of shared memory": limits.maxComputeSharedMemorySize >= 32768,
     }
-    has_matrices = {"cooperativeMatrix", "shaderFloat16", "vulkanMemoryModel", "vulkanMemoryModelDeviceScope"} <= enabled
+    has_matrices = {
+        "cooperativeMatrix",
+        "shaderFloat16",
+        "vulkanMemoryModel",
+        "vulkanMemoryModelDeviceScope",
+    } <= enabled
     memory = ffi.new("VkPhysicalDeviceMemoryProperties*")
     lib.vkGetPhysicalDeviceMemoryProperties(handle, memory)
     heaps = [memory.memoryHeaps[number] for number in range(memory.memoryHeapCount)]
@@ -179,7 +197,9 @@ def _describe(instance: Any, index: int, handle: Any) -> PhysicalDevice:
             subgroup_size=subgroup,
             shared_bytes=limits.maxComputeSharedMemorySize,
             max_workgroup=max_workgroup,
-            compute_units=nvidia.shaderSMCount or amd.activeComputeUnitCount or (32 if device.kind == "discrete" else 8),
+            compute_units=nvidia.shaderSMCount
+            or amd.activeComputeUnitCount
+            or (32 if device.kind == "discrete" else 8),
             matrix_size=_matrix_size(instance, handle) if has_matrices else 0,
             integer_dot="shaderIntegerDotProduct" in enabled,
         ),

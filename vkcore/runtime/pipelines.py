@@ -78,7 +78,9 @@ class Pipelines:
         subgroup, workgroup = self._physical.features.subgroup_size, constants[0][2]
         if self._physical.fixes_subgroup_size and workgroup % subgroup == 0:
             stage.flags = lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
-            vk.chained(stage, vk.struct("VkPipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=subgroup))
+            vk.chained(
+                stage, vk.struct("VkPipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=subgroup)
+            )
         info = vk.struct("VkComputePipelineCreateInfo", stage=stage[0], layout=self.layout)
         return vk.create("vkCreateComputePipelines", "VkPipeline", self._device, self._cache, 1, info)
 

@@ -38,7 +38,12 @@ def schedule(dispatches: list[Dispatch], status: Tensor) -> list[list[Dispatch]]
     for dispatch in reversed(dispatches):
         own = list(accesses(dispatch, status))
         height = 1 + max(
-            (level for access in own for other, level in later.get(access.storage, {}).items() if access.conflicts(other)),
+            (
+                level
+                for access in own
+                for other, level in later.get(access.storage, {}).items()
+                if access.conflicts(other)
+            ),
             default=-1,
         )
         for access in own:

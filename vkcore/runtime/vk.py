@@ -3,6 +3,7 @@
 import re
 import weakref
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 from vkcore.errors import VkcoreError
@@ -84,7 +85,7 @@ def struct(name: str, **fields: Any) -> Any:
 
 def chained(*structs: Any) -> Any:
     """Link structures through pNext, and return the first."""
-    for first, second in zip(structs, structs[1:], strict=False):
+    for first, second in pairwise(structs):
         first.pNext = second
     _referenced[structs[0]] += structs[1:]
     return structs[0]
