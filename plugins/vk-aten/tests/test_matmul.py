@@ -1,0 +1,156 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.export import Dim
+from vk_aten import matmul
+
+from vkcore.plugin import Epilogue, Expr, Norm, Pass, Tensor, Value, hookimpl
+from vkcore.testing import assert_matches_eager, isolated_registry
+
+PLUGINS = ["vk-aten"]
+# Rows, columns and depth: the mat-vec, ragged and whole tiles, and a depth that is split among workgroups.
+SIZES = [(1, 7, 5), (3, 130, 136), (5, 1, 1), (67, 66, 37), (130, 72, 128), (6, 9, 8200)]
+
+
+def operands(dtype, sizes=SIZES):
+    return [[torch.randn(shape).to(dtype) for shape in ((m, k), (n, k), (n,))] for m, n, k in sizes]
+
+
+def linears(cases):
+    return [F.linear(*case) for case in cases]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_linear(dtype):
+    program = assert_matches_eager(linears, [operands(dtype)], plugins=PLUGINS)
+    assert program.report.ops == {"aten.linear.default": len(SIZES)}
+
+
+@pytest.mark.parametrize("hidden", ["", "matrix"])
+def test_half_precision(hidden, monkeypatch):
+    monkeypatch.setenv("VKCORE_HIDE_FEATURES", hidden)
+    assert_matches_eager(linears, [operands(torch.float32, SIZES[1::2])], plugins=PLUGINS, precision="fp16")
+
+
+def test_a_weight_that_halves_cannot_hold_stays_whole():
+    layer = torch.nn.Linear(8, 8)
+    layer.weight.data[3, 3] = 1e6
+    with isolated_registry("vk-aten", "vk-prepack"):
+        assert_matches_eager(layer, [torch.randn(9, 8)], precision="fp16")
+
+
+def test_linear_of_other_ranks():
+    def function(x, weight, vector, one):
+        return F.linear(x, weight), F.linear(vector, weight), F.linear(x, vector), F.linear(x, weight, one)
+
+    args = torch.randn(2, 3, 5, 12), torch.randn(7, 12), torch.randn(12), torch.randn(1)
+    assert_matches_eager(function, args, plugins=PLUGINS)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_strided_operands(dtype):
+    def function(a, b):
+        turned = b.transpose(1, 2)
+        return a @ turned, a.transpose(1, 2) @ a, a[:, 1:3, 4:20] @ turned[:, 1:17], a[:, :, ::2] @ turned[:, :12]
+
+    assert_matches_eager(function, [torch.randn(3, 70, 24).to(dtype), torch.randn(3, 9, 24).to(dtype)], plugins=PLUGINS)
+
+
+def test_addmm():
+    def function(a, b, full, column, nans):
+        return (
+            torch.addmm(full, a, b, beta=0.5, alpha=-2),
+            torch.addmm(column, a, b),
+            torch.addmm(nans, a, b, beta=0),
+            torch.addmm(full, nans, nans.new_ones(8, 8), alpha=0),
+        )
+
+    args = torch.randn(6, 5), torch.randn(5, 8), torch.randn(6, 8), torch.randn(6, 1), torch.full((6, 8), torch.nan)
+    assert_matches_eager(function, args, plugins=PLUGINS)
+
+
+def test_empty_and_very_deep():
+    cases = operands(torch.float32, [(3, 4, 0), (0, 4, 3), (7, 0, 3), (1, 1, 300_001), (2, 3, 32_767)])
+    assert_matches_eager(linears, [cases], plugins=PLUGINS)
+
+
+def test_infinities_stay_in_their_rows_and_columns():
+    cases = operands(torch.float32, [(2, 5, 7), (9, 5, 7)])
+    for x, weight, _ in cases:
+        x[1, -1], weight[-1, -1] = torch.inf, torch.nan
+    assert_matches_eager(linears, [cases], plugins=PLUGINS)
+
+
+def test_integers_are_exact():
+    def function(a, b, small, deep):
+        return a @ b, torch.addmm(b[0], a, b, beta=3, alpha=-5), torch.bmm(small, small), deep @ deep.T
+
+    big = [torch.randint(-(2**40), 2**40, shape) for shape in ((5, 7), (7, 3))]
+    small, deep = torch.randint(-128, 128, (2, 4, 4), dtype=torch.int8), torch.randint(99, (2, 70_000)).int()
+    assert_matches_eager(function, [*big, small, deep], plugins=PLUGINS)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("paired", [False, True])
+def test_norm_and_epilogue_at_any_row_count(precision, paired):
+    layer, scale, shift = torch.nn.Linear(40, 22), torch.randn(40), torch.randn(11 if paired else 22)
+
+    def fuse(graph, context):
+        (node,) = graph.find("aten.linear.default")
+        formula = Expr.of("tanh", Expr.input(0)) * (Expr.input(1) if paired else 2) + Expr.input(2)
+        node.output.shape = (node.output.shape[0], len(shift))
+        epilogue = Epilogue(formula.steps(), (Value.constant(shift.numpy()),), paired)
+        graph.edit(node, norm=Norm(Value.constant(scale.numpy()), 1e-5), epilogue=epilogue)
+        return 1
+
+    def reference(x):
+        y = layer(F.rms_norm(x, [40], scale, 1e-5))
+        return (y[:, ::2].tanh() * y[:, 1::2] if paired else y.tanh() * 2) + shift
+
+    hooks = SimpleNamespace(vk_pass=hookimpl(lambda: [Pass("fuse", fuse, phase="fuse")]))
+    with isolated_registry("vk-aten", extra={"fuser": hooks}):
+        assert_matches_eager(
+            layer,
+            [torch.randn(70, 40)],
+            more_args=[[torch.randn(rows, 40)] for rows in (1, 4)],
+            dynamic_shapes=[{0: Dim("rows", max=70)}],
+            reference=reference,
+            precision=precision,
+        )
+
+
+class Conv1D(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.matrix, self.bias = torch.nn.Parameter(torch.randn(6, 10)), torch.nn.Parameter(torch.randn(10))
+
+    def forward(self, x):
+        y = torch.addmm(self.bias, x.view(-1, 6), self.matrix).view(*x.shape[:-1], 10)
+        return y @ self.matrix.T, F.linear(y, self.matrix), torch.addmm(self.bias, x[0], self.matrix, alpha=2)
+
+
+def test_products_with_constants_become_linear():
+    model, args = Conv1D(), [torch.randn(2, 5, 6)]
+    ops = assert_matches_eager(model, args, plugins=PLUGINS).report.ops
+    assert ops["aten.addmm.default"] == 1 and "aten.mm.default" not in ops and "aten.view.default" not in ops
+    ops = assert_matches_eager(model, args, plugins=PLUGINS, disable=["vk-aten:as-linear"]).report.ops
+    assert (ops["aten.addmm.default"], ops["aten.mm.default"]) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("op", "args"),
+    [
+        ("linear", [(2, 3), (4, 5), None]),
+        ("linear", [(2, 3), (4, 3), (5,)]),
+        ("linear", [(), (4, 1), None]),
+        ("mm", [(2, 3), (4, 5)]),
+        ("bmm", [(2, 3, 4), (1, 4, 5)]),
+        ("addmm", [(2, 2, 5), (2, 3), (3, 5), 1, 1]),
+    ],
+)
+def test_shapes_that_do_not_fit_are_refused(op, args):
+    (resizer,) = (item for item in matmul.resizers() if item.op == f"aten.{op}.default")
+    with pytest.raises(ValueError):
+        resizer.function(*(Tensor.allocate(arg, "float32") if isinstance(arg, tuple) else arg for arg in args))

@@ -1,0 +1,91 @@
+"""Dispatches `alpha * a @ b.T + beta * bias` for a [batch, rows, depth] and b [batch, cols, depth]."""
+
+from vkcore.plugin import FLOATS, Call, Part, Shader, Tensor, tile
+
+TILED, MATRIX, VECTOR, INTEGER = (
+    Shader(__file__, name) for name in ("matmul", "matmul_matrix", "matmul_vector", "matmul_integer")
+)
+_VECTOR_ROWS = 4  # a lane finishes each, and subgroups may be this narrow
+_LOOP_DEPTH = 1 << 15  # some drivers end longer loops silently
+
+
+def multiply(call: Call, a: Tensor, b: Tensor, bias: Tensor | None = None, beta: float = 1, alpha: float = 1) -> None:
+    """Writes the call's result, after its norm and through its epilogue. `bias` broadcasts to [batch * rows, cols]."""
+    (batch, rows, depth), cols = a.shape, b.shape[1]
+    bias = None if bias is None or beta == 0 else bias.broadcast_to((batch * rows, cols))
+    if call.dtypes[0] not in FLOATS:
+        _multiply_integers(call, a, b, bias, int(beta), int(alpha))
+        return
+    if alpha == 0:  # as in BLAS, the operands are then not read, so their NaNs do not spread
+        a, b, depth = a.narrow(2, 0, 0), b.narrow(2, 0, 0), 0
+    parts = [call.store_with_epilogue(), _bias(call, bias, beta, alpha)]
+    if rows <= _VECTOR_ROWS and 0 < depth <= _LOOP_DEPTH and b.strides[2] == 1:
+        _multiply_vectors(call, a, b, parts)
+        return
+    on_matrix_units = _suits_matrix_units(call, a, b)
+    if call.norm:
+        a = call.normalized(a, call.norm, "float16" if on_matrix_units else "float32")
+    tiling = tile(call, rows, cols, depth, batch=batch, matrix_units=on_matrix_units)
+    call.dispatch(
+        MATRIX if on_matrix_units else TILED,
+        groups=tiling.groups,
+        workgroup=tiling.workgroup,
+        parts=[*parts, tiling.part, _operands(a, b, vector=8 if on_matrix_units else 4)],
+    )
+
+
+def _suits_matrix_units(call: Call, *operands: Tensor) -> bool:
+    # A weight that precision="fp16" left as float32 may be one that halves cannot hold.
+    return bool(call.features.matrix_size) and all(
+        x.dtype == "float16" or (call.half and x.dtype == "float32" and x.storage.kind != "weight") for x in operands
+    )
+
+
+def _operands(a: Tensor, b: Tensor, vector: int = 0) -> Part:
+    part = Part(reads={"a": a, "b": b})
+    for name, operand in part.reads.items():
+        part.params |= dict(zip((f"{name}_batch", f"{name}_line", f"{name}_step"), operand.strides, strict=True))
+        if vector:
+            part.constants[f"{name.upper()}_VECTORS"] = operand.is_aligned(vector) and operand.shape[2] % vector == 0
+    return part
+
+
+def _bias(call: Call, bias: Tensor | None, beta: float, alpha: float) -> Part:
+    part = Part(reads={"bias": None}, constants={"ALPHA": float(alpha), "BETA": float(beta)})
+    if bias is not None:
+        compact = [size if stride else 1 for size, stride in zip(bias.shape, bias.strides, strict=True)]
+        part.reads["bias"] = call.dense(bias.strided(compact, bias.strides))
+        part.constants["BIAS_AXES"] = 2 * (compact[0] > 1) + (compact[1] > 1)
+    return part
+
+
+def _multiply_vectors(call: Call, a: Tensor, b: Tensor, parts: list[Part]) -> None:
+    (batch, rows, depth), cols = a.shape, b.shape[1]
+    scale, eps = call.norm or (None, 0.0)
+    call.dispatch(
+        VECTOR,
+        threads=batch * -(-cols // 2) * call.features.subgroup_size,
+        workgroup=128,
+        reads={"scale": scale and call.dense(scale.broadcast_to((depth,)))},
+        params={"batches": batch, "cols": cols, "depth": depth, "eps": float(eps)},
+        constants={"ROWS": rows, "NORM": bool(call.norm)},
+        parts=[*parts, _operands(a, b, vector=4)],
+    )
+
+
+def _multiply_integers(call: Call, a: Tensor, b: Tensor, bias: Tensor | None, beta: int, alpha: int) -> None:
+    (batch, rows, depth), cols = a.shape, b.shape[1]
+    y = call.reshape(call.output(), (batch * rows, cols))
+    for start in range(0, max(depth, 1), _LOOP_DEPTH):
+        length = min(depth - start, _LOOP_DEPTH)
+        line, step = bias.strides if bias else (0, 0)
+        sizes = {"count": y.numel, "rows": rows, "cols": cols, "depth": length, "bias_line": line, "bias_step": step}
+        call.dispatch(
+            INTEGER,
+            threads=y.numel,
+            reads={"bias": bias},
+            writes={"y": y},
+            params=sizes | {"alpha": alpha, "beta": beta},
+            parts=[_operands(a.narrow(2, start, length), b.narrow(2, start, length))],
+        )
+        bias, beta = y, 1

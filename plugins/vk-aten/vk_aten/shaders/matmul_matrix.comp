@@ -1,0 +1,22 @@
+#version 460
+#include "matrix_units.glsl"
+
+layout(push_constant) uniform Params {
+    VK_HEADER; uint64_t a; uint64_t b; uint64_t bias; EPILOGUE_PARAMS; TILE_PARAMS;
+    uint a_batch; uint a_line; uint a_step; uint b_batch; uint b_line; uint b_step;
+};
+#include "epilogue.glsl"
+#include "matmul_operands.glsl"
+
+uvec4 fetch_line(uint64_t base, int type, bool vectors, uint first, uint step, uint k) {
+    if (vectors) return load_half8(base, type, (first + k) / 8u);
+    vec4 low = load_line(base, type, false, first, step, k), high = load_line(base, type, false, first, step, k + 4u);
+    return uvec4(packHalf2x16(low.xy), packHalf2x16(low.zw), packHalf2x16(high.xy), packHalf2x16(high.zw));
+}
+
+uvec4 fetch_a(uint batch, uint row, uint k) { return fetch_line(a, A_TYPE, A_VECTORS, batch * a_batch + row * a_line, a_step, k); }
+uvec4 fetch_b(uint batch, uint col, uint k) { return fetch_line(b, B_TYPE, B_VECTORS, batch * b_batch + col * b_line, b_step, k); }
+#include "tiles_matrix.glsl"
+
+// As matmul.comp, with the operands rounded to halves.
+void main() { multiply_tile(); }

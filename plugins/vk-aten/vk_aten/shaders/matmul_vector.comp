@@ -1,0 +1,58 @@
+#version 460
+#include "vkcore.glsl"
+
+layout(push_constant) uniform Params {
+    VK_HEADER; uint64_t a; uint64_t b; uint64_t bias; uint64_t scale; EPILOGUE_PARAMS;
+    uint batches; uint cols; uint depth; float eps;
+    uint a_batch; uint a_line; uint a_step; uint b_batch; uint b_line; uint b_step;
+};
+CONSTANT uint ROWS = 1;
+CONSTANT bool NORM = false;
+CONSTANT int SCALE_TYPE = NONE;
+#define rows ROWS
+#include "epilogue.glsl"
+#include "matmul_operands.glsl"
+
+const uint AHEAD = 4u;  // loads that a lane keeps in flight for each column
+
+// As matmul.comp, for a few rows. With NORM, a is first RMS-normalised and multiplied by scale: dense [depth], or none.
+// A subgroup sums two neighbouring columns.
+void main() {
+    uint pairs = (cols + 1u) / 2u, item = group_index() * (WORKGROUP / SUBGROUP) + gl_SubgroupID;
+    uint batch = item / pairs, col = item % pairs * 2u, lane = gl_SubgroupInvocationID;
+    if (batch >= batches) return;
+    vec3 sums[ROWS];  // the two columns, and the squares of a
+    [[unroll]] for (uint row = 0u; row < ROWS; row++) sums[row] = vec3(0.0);
+    for (uint start = 4u * lane; start < depth; start += 4u * SUBGROUP * AHEAD) {
+        vec4 even[AHEAD], odd[AHEAD];
+        [[unroll]] for (uint i = 0u; i < AHEAD; i++) {
+            uint k = min(start + 4u * SUBGROUP * i, (depth - 1u) & ~3u);
+            even[i] = load_b(batch, col, k);
+            odd[i] = load_b(batch, min(col + 1u, cols - 1u), k);
+        }
+        [[unroll]] for (uint i = 0u; i < AHEAD; i++) {
+            uint k = start + 4u * SUBGROUP * i;
+            if (k >= depth) continue;
+            vec4 factor = SCALE_TYPE == NONE ? vec4(1.0) : load_line(scale, SCALE_TYPE, A_VECTORS, 0u, 1u, k);
+            [[unroll]] for (uint row = 0u; row < ROWS; row++) {
+                vec4 x = load_a(batch, row, k);
+                sums[row] += vec3(dot(x * factor, even[i]), dot(x * factor, odd[i]), NORM ? dot(x, x) : 0.0);
+            }
+        }
+    }
+    vec3 own = vec3(0.0);  // lane i finishes row i
+    [[unroll]] for (uint row = 0u; row < ROWS; row++) {
+        vec3 total = subgroupAdd(sums[row]);
+        if (lane == row) own = total;
+    }
+    if (lane >= ROWS) return;
+    if (NORM) own.xy *= safe_rsqrt(own.z / float(depth) + eps);
+    uint row = batch * ROWS + lane;
+    float first = with_bias(own.x, row, col), second = with_bias(own.y, row, col + 1u);
+    if (PAIRED) {
+        store_result(row, col / 2u, cols / 2u, first, second);
+    } else {
+        store_result(row, col, cols, first, 0.0);
+        if (col + 1u < cols) store_result(row, col + 1u, cols, second, 0.0);
+    }
+}
