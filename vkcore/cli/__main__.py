@@ -1,0 +1,3 @@
+from vkcore.cli import main
+
+main()

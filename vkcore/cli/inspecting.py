@@ -1,0 +1,41 @@
+"""`vkcore inspect`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import vkcore
+from vkcore.cli.output import print_table, size_text
+from vkcore.cli.parameters import Device, ProgramPath, check_target, write_text
+
+
+def inspect(
+    path: ProgramPath,
+    html: Annotated[Path | None, typer.Option(metavar="PAGE", help="Also write a page that draws the graph.")] = None,
+    measure: Annotated[
+        bool, typer.Option("--measure", help="Call it once at the example's sizes, to measure its device memory.")
+    ] = False,
+    device: Device = None,
+) -> None:
+    """Show what a .vkp file takes, runs where, and why."""
+    from vkcore.cli import summary, tensors
+    from vkcore.program import container
+
+    program = container.read(path)
+    if html:
+        check_target(html, path)
+    memory = [("file", size_text(path.stat().st_size))]
+    if measure:
+        with vkcore.load(program, device, check=False) as model:
+            model(**tensors.read_arguments(program, [], make_up=True))
+            memory.append(("on the device, with activations", size_text(model.stats["device_bytes"])))
+    sections = summary.sections(program, memory)
+    print(summary.headline(program), end="\n\n")
+    for section in sections:
+        print_table(*section)
+    if html:
+        from vkcore.cli.page import render
+
+        write_text(html, render(path.name, program, sections))
+        print(f"Wrote {html}.")
