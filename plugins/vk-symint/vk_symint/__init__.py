@@ -1,3 +1,26 @@
-"""Symbolic integer arithmetic on the host."""
+"""Symbolic integers: arithmetic on the host, `.item()` of integer inputs, and slices that move with them."""
+
+from collections.abc import Iterator
+
+from vk_symint import host_reads, scalars, windows
+from vkcore.plugin import HostOp, OpImpl, Pass, ResizeFn, hookimpl
 
 VKCORE_API = 1
+
+
+@hookimpl
+def vk_pass() -> Iterator[Pass]:
+    yield Pass("host_reads", host_reads.read_on_host, phase="simplify")
+    yield Pass("windows", windows.use_windows, phase="finalize", before=["prepack"])
+
+
+@hookimpl
+def vk_op_impl() -> Iterator[HostOp | OpImpl]:
+    yield from scalars.scalar_ops()
+    yield from host_reads.tensor_ops()
+    yield from windows.window_ops()
+
+
+@hookimpl
+def vk_resize_fn() -> Iterator[ResizeFn]:
+    yield from windows.window_resizers()
