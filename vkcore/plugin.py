@@ -1,6 +1,7 @@
 """Everything that a plugin may use. Importing it imports neither torch nor Vulkan."""
 
 from vkcore.errors import VkcoreError
+from vkcore.files import cache_folder
 from vkcore.hookspecs import hookimpl
 from vkcore.kernel.call import Call
 from vkcore.kernel.dispatch import TYPE_CODES, Part, walk
@@ -44,6 +45,7 @@ __all__ = [
     "Tensor",
     "Value",
     "VkcoreError",
+    "cache_folder",
     "fits",
     "from_torch",
     "hookimpl",
