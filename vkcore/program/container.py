@@ -3,6 +3,7 @@
 import io
 import mmap
 import os
+import stat
 import struct
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -24,7 +25,7 @@ VERSION = 1
 HEADER = struct.Struct("<8sQQQQ")
 CHECKED_FROM = 24
 ALIGNMENT = 256
-MAX_GRAPH_BYTES = 256 << 20
+MAX_GRAPH_BYTES = 64 << 20
 
 
 def _aligned(size: int) -> int:
@@ -56,8 +57,10 @@ def _write(program: Program, file: BinaryIO) -> None:
     data = _DataSection()
     try:
         graph = flatbuffer.encode(encoding.to_tables(program, data.place))
-    except TypeError as error:
+    except (TypeError, UnicodeError) as error:
         raise VkcoreError(f"This program cannot be saved: {error}.") from error
+    if len(graph) > MAX_GRAPH_BYTES:
+        raise VkcoreError(f"This program cannot be saved: its graph is over {MAX_GRAPH_BYTES >> 20} MiB. Split it.")
     checksum = xxhash.xxh3_64()
 
     def put(content: Any) -> None:
@@ -76,11 +79,17 @@ def _write(program: Program, file: BinaryIO) -> None:
 
 
 def save(program: Program, path: str | os.PathLike[str]) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise VkcoreError(f"save takes a path, not a {type(path).__name__}.")
     try:
         with atomic_write(Path(path)) as file:
             _write(program, file)
-    except OSError as error:
-        raise VkcoreError(f"Cannot save {path}: {error.strerror}. Any earlier file there is unchanged.") from error
+    except (OSError, ValueError) as error:
+        raise VkcoreError(f"Cannot save {path}: {_cause(error)}. Any earlier file there is unchanged.") from error
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)
 
 
 def to_bytes(program: Program) -> bytes:
@@ -91,11 +100,13 @@ def to_bytes(program: Program) -> bytes:
 
 def read(path: str | os.PathLike[str]) -> Program:
     try:
+        if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would wait for ever
+            raise OSError("it is not a regular file")
         with open(path, "rb") as file:
             is_empty = os.fstat(file.fileno()).st_size == 0
             content = b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except OSError as error:
-        raise VkcoreError(f"Cannot open {path}: {error.strerror}.") from error
+    except (OSError, ValueError) as error:
+        raise VkcoreError(f"Cannot open {path}: {_cause(error)}. Give the path of a .vkp file.") from error
     return from_bytes(content, str(path))
 
 
@@ -122,6 +133,8 @@ def from_bytes(content: bytes | mmap.mmap, name: str = "The program") -> Program
         tables = flatbuffer.decode(content[HEADER.size : HEADER.size + graph_size])
         program = encoding.from_tables(tables, whole[data_start:])
         validate(program)
-    except (ValueError, TypeError, LookupError, OverflowError) as error:
+    except LookupError as error:
+        raise damaged(f"it names something that does not exist ({error})") from error
+    except (ValueError, TypeError, OverflowError) as error:
         raise damaged(error) from error
     return program

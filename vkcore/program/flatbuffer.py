@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-MAX_DEPTH = 64
+MAX_DEPTH = 80  # a level of nested arguments takes two: a table and its vector
 
 _SCALARS = {
     name: struct.Struct(f"<{code}")

@@ -1,11 +1,13 @@
 """Checks that a program is well formed. Whether each op's arguments fit it is checked against its plugin, at load."""
 
 from vkcore.program.dtypes import FLOATS, NAMES, NUMPY
-from vkcore.program.graph import Dim, Value
+from vkcore.program.graph import Dim, Value, values_in
 from vkcore.program.program import Program
 from vkcore.program.signature import TREE_KINDS, Tree
 
 MAX_RANK = 32
+MAX_NESTING = 32  # of a call's arguments and results
+MAX_DATA_BYTES = 1 << 40  # of one constant or buffer
 
 
 def _require(condition: object, fault: str) -> None:
@@ -47,24 +49,29 @@ def validate(program: Program) -> None:
 def _check_value(value: Value) -> None:
     if value.is_scalar:
         _require(value.dtype in ("int", "float", "bool") and value.data is None, f"{value.name!r} is no scalar")
+        _require(not value.shape, f"the scalar {value.name!r} has a shape")
     else:
         _require(value.dtype in NUMPY, f"{value.name!r} has the unknown dtype {value.dtype!r}")
     _require(value.rank <= MAX_RANK, f"{value.name!r} has more than {MAX_RANK} dimensions")
     _require(all(isinstance(dim, Dim) or dim >= 0 for dim in value.shape), f"{value.name!r} has a negative size")
     _require(value.data is not None or not value.mutable, f"buffer {value.name!r} has no data")
     if value.data is not None:
+        _require(value.data.nbytes <= MAX_DATA_BYTES, f"{value.name!r} is larger than 1 TiB")
         stored = NAMES[value.data.dtype]
         _require(value.data.shape == value.shape, f"the data of {value.name!r} does not fit its shape")
         _require(stored == value.dtype or {stored, value.dtype} <= FLOATS, f"{value.name!r} holds {stored} data")
 
 
-def _check_tree(tree: Tree) -> None:
+def _check_tree(tree: Tree, depth: int = 0) -> None:
+    _require(depth <= MAX_NESTING, f"its arguments or results are nested more than {MAX_NESTING} deep")
     _require(tree.kind in TREE_KINDS, f"unknown container {tree.kind!r}")
     _require(tree.kind not in ("leaf", "literal") or not tree.children, "a leaf has children")
+    _require(not any(values_in((tree.keys, tree.content))), "a key or literal is not plain data")
     if tree.kind in ("dict", "namedtuple", "record"):
-        _require(len(set(tree.keys)) == len(tree.children), "a container's keys do not match its items")
+        fit = len(set(tree.keys)) == len(tree.keys) == len(tree.children)
+        _require(fit, "a container's keys do not match its items")
     for child in tree.children:
-        _check_tree(child)
+        _check_tree(child, depth + 1)
 
 
 def _check_signature(program: Program) -> None:
@@ -72,6 +79,7 @@ def _check_signature(program: Program) -> None:
     _check_tree(signature.parameters)
     _check_tree(signature.results)
     _require(signature.parameters.kind == "dict", "the parameters have no names")
+    _require(all(isinstance(key, str) for key in signature.parameters.keys), "a parameter's name is not text")
     _require(signature.parameters.count_leaves() == len(graph.inputs), "the signature does not match the inputs")
     _require(signature.results.count_leaves() == len(graph.outputs), "the signature does not match the outputs")
     for symbol in signature.symbols:
@@ -80,6 +88,7 @@ def _check_signature(program: Program) -> None:
     for binding in signature.bindings:
         value = graph.inputs[binding.input]
         _require(binding.axis == -1 if value.is_scalar else 0 <= binding.axis < value.rank, "a size has no axis")
+        _require(value.dtype not in ("float", "bool") or not value.is_scalar, "a dynamic size is not an integer")
         _require(binding.scale > 0, "a dynamic size has no scale")
     bound = {binding.symbol for binding in signature.bindings}
     _require(bound == set(range(len(signature.symbols))), "a dynamic size comes from no input")

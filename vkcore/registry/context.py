@@ -25,7 +25,7 @@ class PassContext:
 
     def refusal(self, node: Node) -> str | None:
         """Why no plugin takes `node`, or None if one does."""
-        return self._registry.choose(node).reason or None
+        return None if node.op in self._registry.ephemeral else self._registry.choose(node).reason or None
 
     def note(self, text: str) -> None:
         """Add a line to the report."""

@@ -33,7 +33,11 @@ class Decomposition:
 
 @dataclass(frozen=True)
 class Ephemeral:
-    """An op that costs no dispatch and splits no partition: a pass of the same plugin removes it by the end."""
+    """An op that is needed only while compiling: a pass of the same plugin removes or replaces it by the end.
+
+    Until then `PassContext.refusal` counts it as supported. No kernel is ever chosen for it. One that is
+    left runs on the host, and if that takes PyTorch the report names the plugin.
+    """
 
     op: str
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vkcore.errors import VkcoreError, first_line
@@ -87,18 +87,15 @@ class Registry:
     def choose(self, node: Node, features: Features | None = None) -> Choice:
         """The implementation of highest priority that takes `node` on this device, or on any device for None."""
         for plugin, refusal in self.refusals.get(node.op, ()):
-            if reason := refusal.reason(node):
+            if reason := _ask(plugin, node, refusal.reason):
                 return Choice(None, reason=f"{plugin}: {reason}")
         best, reasons = Choice(None), []
         for plugin, impl in self.impls.get(node.op, ()):
             if best.impl and impl.priority < best.impl.priority:
                 break
-            try:
-                reason = _objection(impl, node, features)
-            except Exception as error:
-                raise VkcoreError(
-                    f"Plugin {plugin} failed on the arguments of {node.op}: {first_line(error)}"
-                ) from error
+            if isinstance(impl, OpImpl) and node.op in self.ephemeral:
+                continue
+            reason = _ask(plugin, node, _objection, impl, features)
             if reason:
                 reasons.append(f"{plugin}: {reason}")
             elif best.impl:
@@ -108,10 +105,22 @@ class Registry:
                 )
             else:
                 best = Choice(impl, plugin)
+        if node.op in self.ephemeral:
+            reasons.append(f"{self.ephemeral[node.op]} calls it ephemeral, but no enabled pass removed it")
         return best if best.impl else Choice(None, reason="; ".join(reasons) or "no enabled plugin implements it")
 
 
-def _objection(impl: OpImpl | HostOp, node: Node, features: Features | None) -> str | None:
+def _ask(plugin: str, node: Node, question: Callable[..., str | None], *args: Any) -> str | None:
+    try:
+        return question(node, *args)
+    except Exception as error:
+        raise VkcoreError(
+            f"Plugin {plugin} failed on the arguments of {node.op}: {first_line(error)}. "
+            f"Compile with disable=['{plugin}']."
+        ) from error
+
+
+def _objection(node: Node, impl: OpImpl | HostOp, features: Features | None) -> str | None:
     if isinstance(impl, OpImpl):
         if impl.requires and not (features and impl.requires(features)):
             return "its kernel needs a device feature"

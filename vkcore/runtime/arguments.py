@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
+import keyword
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from vkcore.errors import VkcoreError
-from vkcore.program.arrays import dtype_name, from_torch
+from vkcore.program.arrays import dtype_name, from_torch, to_torch
 from vkcore.program.dtypes import NUMPY
 from vkcore.program.graph import Dim, Value
 from vkcore.program.signature import Signature, Tree
@@ -104,6 +106,8 @@ def _convert(value: Value, item: Any, name: str) -> Any:
         kinds = {"int": (int, np.integer), "float": (float, np.floating), "bool": (bool, np.bool_)}[value.dtype]
         if not isinstance(item, kinds) or (value.dtype == "int" and isinstance(item, bool)):
             raise VkcoreError(f"{name} must be a Python {value.dtype}, not a {type(item).__name__}.")
+        if value.dtype == "int" and not -(2**63) <= int(item) < 2**63:
+            raise VkcoreError(f"{name} does not fit in 64 bits. Pass a smaller integer.")
         return kinds[0](item)
     if is_torch_tensor(item):
         try:
@@ -129,6 +133,31 @@ def _convert(value: Value, item: Any, name: str) -> Any:
     return item
 
 
+def check_writable(inputs: list[Value], host: Mapping[Value, Any], mutated: list[int]) -> None:
+    """The graph was traced for inputs that share no memory, which matters once one of them is written."""
+    for target in (inputs[index] for index in mutated):
+        array = host[target]
+        repeats = any(size > 1 and not stride for size, stride in zip(array.shape, array.strides, strict=True))
+        if not array.flags.writeable or (repeats and array.size):
+            raise VkcoreError(
+                f"The model writes to its input {target.name}, which is read-only or broadcast. Pass a copy."
+            )
+        for other in inputs:
+            if other is not target and not other.is_scalar and np.shares_memory(array, host[other]):
+                raise VkcoreError(
+                    f"The model writes to its input {target.name}, which shares memory with {other.name}. Pass a copy."
+                )
+
+
+def write_back(given: Any, array: np.ndarray, content: np.ndarray) -> None:
+    """Update a mutated input. `array` is only a copy of a tensor that is on another device, or lazily conjugated."""
+    if is_torch_tensor(given):
+        given.data.copy_(to_torch(content))
+        sys.modules["torch"].autograd.graph.increment_version(given)
+    else:
+        array[...] = content
+
+
 def assemble(tree: Tree, leaves: Iterator[Any]) -> Any:
     if tree.kind == "leaf":
         return next(leaves)
@@ -150,13 +179,7 @@ def assemble(tree: Tree, leaves: Iterator[Any]) -> Any:
     return Record(fields)
 
 
-_NAMEDTUPLES: dict[tuple[Any, ...], Any] = {}
-
-
+@functools.lru_cache(maxsize=256)
 def _namedtuple(name: str, fields: tuple[Any, ...]) -> Any:
-    if (name, fields) not in _NAMEDTUPLES:
-        safe_name = (
-            name if name.isidentifier() and name[0].isupper() and name not in ("None", "True", "False") else "Result"
-        )
-        _NAMEDTUPLES[name, fields] = collections.namedtuple(safe_name, map(str, fields), rename=True)
-    return _NAMEDTUPLES[name, fields]
+    safe_name = name if name.isidentifier() and not keyword.iskeyword(name) else "Result"
+    return collections.namedtuple(safe_name, map(str, fields), rename=True)

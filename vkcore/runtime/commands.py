@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from typing import Any
 
 from vkcore.runtime import vk
@@ -26,6 +28,8 @@ class Commands:
 
     def __init__(self, device: Device) -> None:
         self._device = device
+        self.barriers = 0  # recorded so far
+        self.fence: Fence | None = None  # the last to submit it
         info = vk.struct("VkCommandPoolCreateInfo", queueFamilyIndex=device.physical.queue_family)
         self._pool = vk.create("vkCreateCommandPool", "VkCommandPool", device.handle, info)
         handles = ffi.new("VkCommandBuffer[1]")
@@ -47,6 +51,7 @@ class Commands:
 
     def barrier(self) -> None:
         lib.vkCmdPipelineBarrier(self.handle, _COMPUTE, _COMPUTE, 0, 1, _BETWEEN_DISPATCHES, 0, vk.NULL, 0, vk.NULL)
+        self.barriers += 1
 
     def end(self) -> None:
         before, after = _COMPUTE | _TRANSFER, _COMPUTE | _TRANSFER | lib.VK_PIPELINE_STAGE_HOST_BIT
@@ -54,9 +59,12 @@ class Commands:
         vk.call("vkEndCommandBuffer", self.handle)
 
     def close(self) -> None:
-        """The device must be done with it."""
-        lib.vkDestroyCommandPool(self._device.handle, self._pool, vk.NULL)
-        self._pool = vk.NULL
+        """Waits first, if the device is still running it."""
+        if self.fence and self.fence.running is self:
+            self.fence.drain()
+        # Forgotten before it is destroyed, here and elsewhere: Ctrl-C in between then leaks, and never frees twice.
+        pool, self._pool = self._pool, vk.NULL
+        lib.vkDestroyCommandPool(self._device.handle, pool, vk.NULL)
 
 
 class Fence:
@@ -67,24 +75,30 @@ class Fence:
         self._handles = ffi.new(
             "VkFence[]", [vk.create("vkCreateFence", "VkFence", device.handle, vk.struct("VkFenceCreateInfo"))]
         )
-        self._is_busy = False
+        self.running: Commands | None = None
+        self._submits: list[int] = []  # the result of the submit that is not yet waited for
 
     def submit(self, commands: Commands) -> None:
         self.wait()
         vk.call("vkResetFences", self._device.handle, 1, self._handles)
-        self._is_busy = True
-        try:
-            self._device.submit(commands.submit_info, self._handles[0])
-        except vk.VulkanError:
-            self._is_busy = False
-            raise
+        self.running, commands.fence = commands, self
+        self._device.submit(commands.submit_info, self._handles[0], self._submits)
 
-    def wait(self) -> None:
-        """If Ctrl-C interrupts it, the next wait carries on."""
-        if self._is_busy:
-            self._device.wait(self._handles)
-            self._is_busy = False
+    def wait(self, slices: float = math.inf) -> bool:
+        """Whether the batch is done. If Ctrl-C interrupts it, the next wait carries on."""
+        if self._submits:
+            if self._submits[0] == lib.VK_SUCCESS and not self._device.wait(self._handles, slices):
+                return False
+            self._submits, self.running = [], None
+        return True
+
+    def drain(self, slices: float = math.inf) -> bool:
+        """`wait`, for cleaning up: a lost device counts as done."""
+        with contextlib.suppress(vk.VulkanError):
+            return self.wait(slices)
+        return True
 
     def close(self) -> None:
-        lib.vkDestroyFence(self._device.handle, self._handles[0], vk.NULL)
-        self._handles[0] = vk.NULL
+        self.drain()
+        handle, self._handles[0], self._submits = self._handles[0], vk.NULL, []
+        lib.vkDestroyFence(self._device.handle, handle, vk.NULL)

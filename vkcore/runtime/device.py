@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from typing import Any
 
@@ -57,17 +58,26 @@ class Device:
         self._queue = found[0]
         self.pipelines = Pipelines(self.handle, physical)
 
-    def submit(self, info: Any, fence: Any) -> None:
-        with self.lock:
-            self._call("vkQueueSubmit", self._queue, 1, info, fence)
-
-    def wait(self, fences: Any) -> None:
-        while self._call("vkWaitForFences", self.handle, 1, fences, True, _WAIT_SLICE_NS) == lib.VK_TIMEOUT:
-            pass
-
-    def _call(self, name: str, *args: Any) -> int:
+    def submit(self, info: Any, fence: Any, results: list[int]) -> None:
+        """`results` gets an entry if, and only if, the driver was reached."""
         try:
-            return vk.call(name, *args)
+            with self.lock:
+                vk.call_noting(results, "vkQueueSubmit", self._queue, 1, info, fence)
         except vk.VulkanError as error:
-            self.is_lost |= error.result == lib.VK_ERROR_DEVICE_LOST
+            self._note(error)
             raise
+
+    def wait(self, fences: Any, slices: float = math.inf) -> bool:
+        """Whether the fence was signalled within that many slices of 50 ms."""
+        try:
+            while vk.call("vkWaitForFences", self.handle, 1, fences, True, _WAIT_SLICE_NS) == lib.VK_TIMEOUT:
+                slices -= 1
+                if slices <= 0:
+                    return False
+        except vk.VulkanError as error:
+            self._note(error)
+            raise
+        return True
+
+    def _note(self, error: vk.VulkanError) -> None:
+        self.is_lost |= error.result == lib.VK_ERROR_DEVICE_LOST

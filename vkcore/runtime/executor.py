@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import struct
-from collections import OrderedDict
+import threading
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +22,8 @@ from vkcore.runtime.partition import Partition
 from vkcore.runtime.plan import Plan, Recording
 from vkcore.runtime.resident import Resident
 
-_PLANS_KEPT = 16  # for each partition
+_PLANS_KEPT = 32  # for each partition
+_CLOSING_SLICES = 5  # how long closing waits for the device before it leaves the rest to a thread
 Host = MutableMapping[Value, Any]
 
 
@@ -33,7 +35,7 @@ class Fault(VkcoreError):
         self.wrote_state = wrote_state
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)  # its arrays show memory that closing frees
 class Flight:
     """One submitted run of a partition. Landing it puts the outputs into `host`, or sets `error`."""
 
@@ -41,6 +43,8 @@ class Flight:
     plan: Plan
     slot: Slot
     host: Host
+    outputs: list[np.ndarray]  # in the slot's staging buffer
+    status: np.ndarray | None
     error: Fault | None = None
 
 
@@ -63,47 +67,51 @@ class Executor:
         self.arena: list[Buffer] = []
         self._slots = [Slot(index, Fence(resident.device)) for index in range(2)]
         self._flights: list[Flight] = []
-        self._plans: dict[Partition, OrderedDict[Any, Plan]] = {}
+        self._plans: dict[Partition, OrderedDict[Any, Plan]] = defaultdict(OrderedDict)
 
     @property
     def device_bytes(self) -> int:
         return sum(buffer.size for buffer in (*self.resident.blocks, *self.arena))
 
     def launch(self, partition: Partition, host: Host) -> Flight:
-        if len(self._flights) == len(self._slots):
-            self.land(self._flights[0])
-        slot = self._slots[1 - self._flights[0].slot.index if self._flights else 0]
+        flights = self._flights
+        if len(flights) == len(self._slots):
+            self.land(flights[0])
+        slot = self._slots[1 - flights[0].slot.index if flights else 0]
         plan = self._plan(partition, host)
         recording = plan.recordings.get(slot.index) or self._record(plan, slot)
         slot.fence.wait()
-        for value, tensor in zip(partition.inputs, plan.inputs, strict=True):
-            try:
-                self._staged(plan, slot, tensor)[...] = host[value]
-            except OverflowError:
-                raise VkcoreError(f"The integer {host[value]} does not fit in 64 bits.") from None
-        flight = Flight(partition, plan, slot, host)
+        for value, staged in zip(partition.inputs, recording.inputs, strict=True):
+            staged[...] = host[value]
+        flight = Flight(partition, plan, slot, host, recording.outputs, recording.status)
         if self.driver:
             self.land_all()
             self.driver(self, plan, recording, slot)
         else:
             assert recording.commands
             slot.fence.submit(recording.commands)
-        self._flights.append(flight)
+        flights.append(flight)
         return flight
 
     def land(self, flight: Flight) -> None:
         """Wait for `flight` and for those before it."""
         while flight in self._flights:
             first = self._flights[0]
-            plan, slot = first.plan, first.slot
-            slot.fence.wait()
-            word, value = (0, 0) if plan.status is None else self._staged(plan, slot, plan.status).tolist()
-            if word:
-                self._fail(first, word, value)
+            first.slot.fence.wait()
+            if first.status is not None and first.status[0]:
+                self._fail(first, *first.status.tolist())
                 continue
-            for output, tensor in zip(first.partition.outputs, plan.outputs, strict=True):
-                first.host[output] = self._staged(plan, slot, tensor).copy()
+            for output, staged in zip(first.partition.outputs, first.outputs, strict=True):
+                first.host[output] = staged.copy()
             self._flights.pop(0)
+
+    def recover(self) -> None:
+        """After an interruption at any point: let the device finish, and clear what an abandoned call left there."""
+        self.resident.transfer.abandon()
+        self.land_all()
+        self._settle()
+        self._forget_recordings()
+        self.resident.clear_fault()
 
     def land_all(self) -> None:
         if self._flights:
@@ -117,16 +125,21 @@ class Executor:
         return blocks[block], offset
 
     def close(self) -> None:
+        """Returns promptly even if the device is still at work, as it is after Ctrl-C."""
+        if all(slot.fence.drain(_CLOSING_SLICES) for slot in self._slots):
+            self._free()
+        else:
+            threading.Thread(target=self._free, name="vkcore-close", daemon=True).start()
+
+    def _free(self) -> None:
         for slot in self._slots:
-            if not self.resident.device.is_lost:
-                slot.fence.wait()
+            slot.fence.close()
+        self._flights.clear()
         self._forget_recordings()
-        for slot in self._slots:
-            for owned in (slot.fence, *slot.staging):
-                owned.close()
-        for buffer in self.arena:
-            buffer.close()
+        self._plans.clear()
         self.resident.close()
+        for buffer in (*self.arena, *(buffer for slot in self._slots for buffer in slot.staging)):
+            buffer.close()
 
     def _fail(self, flight: Flight, word: int, value: int) -> None:
         """The fault stays raised until it is cleared here, so the calls queued behind `flight` fail with it."""
@@ -135,8 +148,8 @@ class Executor:
         for later in self._flights[1:]:
             later.slot.fence.wait()
             later.error = Fault(f"A call queued before this one failed: {message}", later.plan.writes_state)
-        self.resident.clear_fault()
         self._flights.clear()
+        self.resident.clear_fault()
 
     def _staged(self, plan: Plan, slot: Slot, tensor: Tensor) -> np.ndarray:
         block, offset = plan.staging[tensor.storage]
@@ -146,13 +159,12 @@ class Executor:
         shapes = [host[value].shape for value in partition.inputs if not value.is_scalar]
         # By repr, which tells -0.0 from 0.0 and finds NaN equal to itself.
         key = (*shapes, *[repr(host[value]) for value in partition.scalars])
-        plans = self._plans.setdefault(partition, OrderedDict())
+        plans = self._plans[partition]
         if key in plans:
             plans.move_to_end(key)
             return plans[key]
         plans[key] = Plan(lower(partition, self.resident, host), self.resident)
         if len(plans) > _PLANS_KEPT:
-            self._settle()
             plans.popitem(last=False)[1].forget_recordings()
         return plans[key]
 
@@ -163,8 +175,11 @@ class Executor:
         self._grow(slot.staging, plan.staging_sizes, mapped=True)
         try:
             recording = Recording(plan, self.resident, lambda storage: self.locate(plan, slot, storage))
-        except (struct.error, OverflowError) as error:
+        except (struct.error, OverflowError, TypeError, ValueError) as error:
             raise VkcoreError(f"An op's argument does not fit its shader's parameter: {error}.") from error
+        recording.inputs = [self._staged(plan, slot, tensor) for tensor in plan.inputs]
+        recording.outputs = [self._staged(plan, slot, tensor) for tensor in plan.outputs]
+        recording.status = plan.status and self._staged(plan, slot, plan.status)
         plan.recordings[slot.index] = recording
         self.recordings_made += 1
         return recording

@@ -46,7 +46,9 @@ class HostStep:
             results = self._function(*map_values(node.args, host.__getitem__))
             results = results if isinstance(results, list) else [results] if node.outputs else []
             for value, result in zip(node.outputs, results, strict=True):
-                host[value] = _checked(value, result) if value.users or not isinstance(result, np.ndarray) else result
+                # PyTorch's unused results, such as a norm's statistics, may differ from what it traced.
+                is_unread = not value.users and not value.is_scalar and isinstance(result, np.ndarray)
+                host[value] = result if is_unread else _checked(value, result)
         except VkcoreError:
             raise
         except Exception as error:
@@ -60,6 +62,8 @@ def _checked(value: Value, result: Any) -> Any:
         if value.dtype == "int" and not -(2**63) <= scalar < 2**63:
             raise OverflowError("the result does not fit in 64 bits")
         return scalar
+    if not isinstance(result, np.ndarray):
+        raise TypeError(f"it gave a {type(result).__name__}, not a tensor")
     sizes = zip(value.shape, result.shape, strict=False)
     if (
         result.dtype != NUMPY[value.dtype]

@@ -81,6 +81,8 @@ class _Lowering:
         moves = []
         for target, value in self.partition.updates.items():
             source, buffer = self.tensors[value], self.resident.buffers[target]
+            if source.shape != buffer.shape:
+                raise ValueError(f"buffer {target.name} would change its shape to {list(source.shape)}")
             if source != buffer:
                 # A view of a buffer could be overwritten before, or while, it is read.
                 is_at_risk = source.storage.kind == "state"

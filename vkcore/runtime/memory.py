@@ -96,9 +96,9 @@ class Buffer:
     def close(self) -> None:
         """The device must be done with it."""
         self.array = np.empty(0, np.uint8)
-        lib.vkDestroyBuffer(self._device.handle, self.handle, vk.NULL)
-        if self._memory != vk.NULL:
-            lib.vkFreeMemory(self._device.handle, self._memory, vk.NULL)
+        handle, memory, self.handle, self._memory = self.handle, self._memory, vk.NULL, vk.NULL
+        lib.vkDestroyBuffer(self._device.handle, handle, vk.NULL)
+        if memory != vk.NULL:
+            lib.vkFreeMemory(self._device.handle, memory, vk.NULL)
             with self._device.lock:
                 self._device.heap_use[self._heap] -= self.size
-        self.handle = self._memory = vk.NULL

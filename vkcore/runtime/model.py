@@ -6,20 +6,19 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vkcore.errors import VkcoreError
+from vkcore.errors import VkcoreError, first_line
 from vkcore.program import container
-from vkcore.program.arrays import to_torch
+from vkcore.program.arrays import is_filled, to_torch
 from vkcore.program.dtypes import NUMPY
 from vkcore.program.graph import Value
 from vkcore.program.program import Program
 from vkcore.registry import selection
-from vkcore.runtime.arguments import assemble, bind, is_torch_tensor
+from vkcore.runtime.arguments import assemble, bind, check_writable, is_torch_tensor, write_back
 from vkcore.runtime.host import HostStep
 from vkcore.runtime.partition import Partition, choose_kernel, split
 
@@ -41,12 +40,23 @@ def load(
     `check` verifies every dispatch's memory use, slowly; it defaults to `$VKCORE_CHECK`. `progress(done, total)` is
     told the bytes uploaded so far.
     """
+    is_mapped = isinstance(program, str | os.PathLike)
     if isinstance(program, str | os.PathLike):
         program = container.read(program)
     if not isinstance(program, Program):
         raise VkcoreError(f"load takes a Program or the path of a .vkp file, not a {type(program).__name__}.")
     check = os.environ.get("VKCORE_CHECK", "0") not in ("", "0") if check is None else check
-    return Model(program, device, check, progress)
+    try:
+        model = Model(program, device, bool(check), progress)
+        if is_mapped:
+            model._let_go_of_file()
+    except MemoryError as error:
+        raise _out_of_memory(error) from error
+    return model
+
+
+def _out_of_memory(error: MemoryError) -> VkcoreError:
+    return VkcoreError(f"The host is out of memory: {first_line(error)}. Use a smaller model or smaller inputs.")
 
 
 class _Host(dict):
@@ -70,6 +80,8 @@ class Model:
         self._lock = threading.RLock()
         self._pid = os.getpid()
         self._is_closed = False
+        self._is_shaken = False  # something was interrupted, and the executor must tidy up
+        self._needs_reset = False  # and that left the buffers in an unknown state
         self._executor: Executor | None = None
         self._host_buffers: dict[Value, np.ndarray] = {}
         graph, registry = program.graph, selection.for_load(program)
@@ -90,6 +102,16 @@ class Model:
         partitions = [stage for stage in self._stages if isinstance(stage, Partition)]
         on_gpu = {target for partition in partitions for target in partition.updates}
         self._host_updates = {target: value for target, value in graph.updates.items() if target not in on_gpu}
+        self._mutated_inputs = [graph.inputs.index(target) for target in graph.updates if not target.mutable]
+        self._is_stateful = any(target.mutable for target in graph.updates)
+        # Only a partition's output is a fresh array; any other may alias an input or a constant.
+        fresh = {value for value in graph.outputs if value.producer and value.producer.place == "gpu"}
+        first = {value: number for number, value in reversed(list(enumerate(graph.outputs)))}
+        self._copied = [value not in fresh or first[value] != number for number, value in enumerate(graph.outputs)]
+        # Such a call reads or writes the caller's arrays at its end, and they may change once `submit` returns.
+        self._cannot_queue = bool(self._host_updates) or any(
+            not value.is_scalar and value not in fresh for value in graph.outputs
+        )
         if partitions:
             from vkcore.runtime import checking
             from vkcore.runtime.executor import Executor
@@ -97,7 +119,7 @@ class Model:
 
             resident = Resident(opened, features, program.precision == "fp16", checking.GUARD_BYTES * check)
             self._executor = Executor(resident)
-            self._executor.driver = checking.run_checked if check else None
+            self._executor.driver = checking.Checker() if check else None
             self._finalizer = weakref.finalize(self, _release, self._executor, self._pid)
             self._finalizer.atexit = False
             try:
@@ -107,31 +129,38 @@ class Model:
                 raise
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with self._turn():
-            return self._start(args, kwargs).result()
+        with self._own_lock():
+            return self._start(args, kwargs, wait=True)._results[0]
 
     def submit(self, /, *args: Any, **kwargs: Any) -> Pending:
         """Start a call and return without waiting for the GPU, so that the next can be queued behind it."""
-        with self._turn():
-            return self._start(args, kwargs)
+        with self._own_lock():
+            return self._start(args, kwargs, wait=self._cannot_queue)
 
     def reset(self) -> None:
         """Set the mutable buffers back to their values at compile time."""
-        with self._turn():
+        with self._own_lock():
+            self._make_ready()
+            self._is_shaken, self._needs_reset = True, self._is_stateful
             self._host_buffers.clear()
             if self._executor:
                 self._executor.land_all()
                 self._executor.resident.reset()
+            self._is_shaken = self._needs_reset = False
 
     def read_buffer(self, name: str) -> np.ndarray:
         """A copy of a mutable buffer's present value, by its name in the module."""
-        with self._turn():
+        with self._own_lock():
+            self._make_ready()
             buffers = {value.name: value for value in self._program.graph.updates if value.mutable}
             if name not in buffers:
                 raise VkcoreError(f"No mutable buffer is named {name!r}. There are: {', '.join(buffers) or 'none'}.")
             if self._executor and buffers[name] in self._executor.resident.buffers:
+                self._is_shaken = True
                 self._executor.land_all()
-                return self._executor.resident.read(buffers[name])
+                content = self._executor.resident.read(buffers[name])
+                self._is_shaken = False
+                return content
             return _Host({}, self._host_buffers)[buffers[name]].copy()
 
     @property
@@ -145,10 +174,11 @@ class Model:
 
     def close(self) -> None:
         """Free the device's memory. Closing twice is harmless."""
-        if self._pid != os.getpid():
+        if self._executor and self._pid != os.getpid():
             return
         with self._lock:
             self._is_closed = True
+            self._host_buffers.clear()
             if self._executor:
                 self._finalizer()
 
@@ -161,24 +191,47 @@ class Model:
     def __reduce__(self) -> Any:
         raise VkcoreError("A loaded model cannot be pickled or copied. Pass its Program or file, and load that.")
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _own_lock(self) -> Any:
         if self._executor and self._pid != os.getpid():
             raise VkcoreError(
                 "A model cannot be used after fork. Start workers with the 'spawn' method and load there."
             )
-        with self._lock:
-            if self._is_closed:
-                raise VkcoreError("The model is closed. Load it again.")
-            yield
+        return self._lock
 
-    def _start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pending:
+    def _make_ready(self) -> None:
+        if self._is_closed:
+            raise VkcoreError("The model is closed. Load it again.")
+        if self._executor:
+            if self._executor.resident.device.is_lost:
+                raise VkcoreError("The device was lost: close its models and load them again.")
+            if self._is_shaken:
+                self._executor.recover()
+                self._is_shaken = False
+
+    def _let_go_of_file(self) -> None:
+        """Reading a mapped file that was since overwritten kills the process, so copy what is still needed."""
+        graph = self._program.graph
+        needed = {*graph.outputs, *graph.updates, *graph.updates.values()}
+        for stage in self._stages:
+            is_partition = isinstance(stage, Partition)
+            needed.update(stage.inputs if is_partition else (value for step in stage for value in step.node.inputs))  # type: ignore[union-attr]
+        for value in graph.values():
+            if value.data is not None and is_filled(value.data):
+                value.data = np.broadcast_to(np.array(value.data.flat[0]), value.data.shape)
+            elif value.data is not None:
+                value.data = value.data.copy() if value in needed or value.data.nbytes <= 1 << 16 else None
+
+    def _start(self, args: tuple[Any, ...], kwargs: dict[str, Any], wait: bool) -> Pending:
+        self._make_ready()
+        if self._needs_reset:
+            raise VkcoreError("A call was interrupted, so the mutable buffers are in an unknown state. Call reset().")
         graph = self._program.graph
         values, given = bind(self._program.signature, graph.inputs, args, kwargs)
-        for target in self._host_updates:
-            if not target.mutable and not values[target].flags.writeable:
-                raise VkcoreError(f"The model writes to its input {target.name}, which is read-only. Pass a copy.")
+        if self._mutated_inputs:
+            check_writable(graph.inputs, values, self._mutated_inputs)
         pending = Pending(self, _Host(values, self._host_buffers), given)
+        # Set ahead and cleared after, so that they are right wherever Ctrl-C strikes.
+        self._is_shaken, self._needs_reset = True, self._is_stateful
         try:
             for stage in self._stages:
                 pending._land()
@@ -188,38 +241,39 @@ class Model:
                 else:
                     for step in stage:
                         step.run(pending._host)
-        except VkcoreError as error:
+            if wait:
+                pending._complete()
+        except (VkcoreError, MemoryError) as error:
+            self._needs_reset = False
+            self._is_shaken = bool(self._executor and self._executor.driver)  # the checking mode may stop anywhere
+            failure = _out_of_memory(error) if isinstance(error, MemoryError) else error
             if pending._wrote_state and _STATE_WRITTEN not in str(error):
-                raise VkcoreError(f"{error}{_STATE_WRITTEN}") from error
-            raise
-        if self._host_updates or any(
-            value.producer is None or value.producer.place != "gpu" for value in graph.outputs
-        ):
-            pending.result()  # it reads or writes the caller's arrays, which may change once we return
+                failure = VkcoreError(f"{failure}{_STATE_WRITTEN}")
+            if failure is error:
+                raise
+            raise failure from error
+        self._is_shaken = self._needs_reset = False
         return pending
 
     def _finish(self, host: _Host, given: list[Any]) -> Any:
         graph = self._program.graph
-        is_numpy = any(isinstance(item, np.ndarray | np.generic) for item in given) or "torch" not in sys.modules
-        is_numpy = is_numpy and not any(map(is_torch_tensor, given))
-        results, handed = [], set()
-        for value in graph.outputs:
+        is_numpy = "torch" not in sys.modules or (
+            any(isinstance(item, np.ndarray | np.generic) for item in given) and not any(map(is_torch_tensor, given))
+        )
+        results = []
+        for value, is_copied in zip(graph.outputs, self._copied, strict=True):
             result = host[value]
             if not value.is_scalar:
-                # Only a partition's output is a fresh array; any other may alias an input or a constant.
-                if value in handed or not (value.producer and value.producer.place == "gpu"):
-                    result = np.array(result, order="C")
-                handed.add(value)
+                result = np.array(result, order="C") if is_copied else result
                 result = result if is_numpy else to_torch(result)
             results.append(result)
-        updates = {target: np.array(host[value], NUMPY[target.dtype]) for target, value in self._host_updates.items()}
-        if any(content.shape != host[target].shape for target, content in updates.items()):
-            raise VkcoreError("The program changes the shape of a buffer or input, which is not supported.")
-        for target, content in updates.items():
-            if target.mutable:
-                self._host_buffers[target] = content
-            else:
-                host[target][...] = content
+        if self._host_updates:
+            updates = {old: np.array(host[new], NUMPY[old.dtype]) for old, new in self._host_updates.items()}
+            if any(content.shape != host[target].shape for target, content in updates.items()):
+                raise VkcoreError("The program changes the shape of a buffer or input, which is not supported.")
+            for index in self._mutated_inputs:
+                write_back(given[index], host[graph.inputs[index]], updates.pop(graph.inputs[index]))
+            self._host_buffers.update(updates)
         return assemble(self._program.signature.results, iter(results))
 
 
@@ -233,12 +287,24 @@ class Pending:
         self._results: list[Any] = []
 
     def result(self) -> Any:
-        """Wait for the call and return its results."""
+        """Wait for the call and return its results. After Ctrl-C it can be asked again."""
+        model = self._model
         if not self._results:
-            with self._model._turn():
-                self._land()
-                self._results.append(self._model._finish(self._host, self._given))
+            with model._own_lock():
+                model._make_ready()
+                model._is_shaken = True
+                try:
+                    self._complete()
+                except VkcoreError:
+                    model._is_shaken = False
+                    raise
+                model._is_shaken = False
         return self._results[0]
+
+    def _complete(self) -> None:
+        self._land()
+        if not self._results:
+            self._results.append(self._model._finish(self._host, self._given))
 
     def _land(self) -> None:
         flight, executor = self._flight, self._model._executor

@@ -72,6 +72,7 @@ def split(graph: Graph, kernels: dict[Node, Kernel]) -> list[Partition | list[No
             for position, arg in enumerate(kernel.node.args):
                 scalars = [value for value in values_in(arg) if value.is_scalar]
                 (needed if kernel.is_live(position) else partition.scalars).extend(scalars)
+            partition.scalars += [v for v in values_in((kernel.node.norm, kernel.node.epilogue)) if v.is_scalar]
         needed += partition.updates.values()
         partition.inputs = [
             value for value in dict.fromkeys(needed) if value.producer not in own and value not in homes

@@ -37,7 +37,9 @@ class Plan:
 
     def explain_fault(self, word: int, value: int) -> tuple[str, bool]:
         """The message for a status word, and whether a buffer may have been written in spite of it."""
-        failed = self.dispatches[~word & 0xFFFFFFFF]
+        if (number := ~word & 0xFFFFFFFF) >= len(self.dispatches):
+            return "A shader wrote over the fault status. Load with check=True to find it.", self.writes_state
+        failed = self.dispatches[number]
         depth = next(number for number, level in enumerate(self.levels) if failed in level)
         written = any(
             _writes_state(dispatch) and not (dispatch.guarded and number > depth)
@@ -62,6 +64,11 @@ class Recording:
         self._tables: Buffer | None = None
         self._table_offsets: dict[int, int] = {}
         self.commands: Commands | None = None
+        self.barriers_before: list[int] = []  # for each dispatch, as recorded
+        # The plan's inputs, outputs and status, as arrays in the staging buffer.
+        self.inputs: list[np.ndarray] = []
+        self.outputs: list[np.ndarray] = []
+        self.status: Any = None
         self._device.pipelines.prepare(plan.dispatches)
         try:
             self._upload_tables(plan, resident)
@@ -70,9 +77,11 @@ class Recording:
                 if number:
                     self.commands.barrier()
                 for dispatch in level:
+                    self.barriers_before.append(self.commands.barriers)
                     self.record(self.commands, dispatch)
             self.commands.end()
         except BaseException:
+            resident.transfer.abandon()
             self.close()
             raise
 

@@ -44,7 +44,8 @@ def profile(model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], repeat
     def timed(executor: Executor, plan: Plan, recording: Recording, slot: Slot) -> None:
         runs[-1] += zip(plan.dispatches, _time(executor, plan, recording, slot), strict=True)
 
-    with model._turn():
+    with model._own_lock():
+        model._make_ready()
         usual, executor.driver = executor.driver, timed
         try:
             for _ in range(repeats + 1):

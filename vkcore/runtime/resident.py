@@ -21,6 +21,7 @@ from vkcore.runtime.memory import Buffer, aligned, require_room
 from vkcore.runtime.partition import Partition
 from vkcore.runtime.transfer import Transfer
 
+POISON = 0xFFFFFFFF  # NaN in every float type
 _BLOCK_BYTES = 1 << 30
 Progress = Callable[[int, int], None]
 
@@ -67,7 +68,8 @@ class Resident:
                 raise VkcoreError(f"Buffer {value.name} is too large: {error}.") from error
         self._allocate(self.status)
         self._allocate(self.counters)
-        self.transfer = self._owned.enter_context(closing(Transfer(self.device, 1 << 20)))
+        # The checking mode reads everything back, so it wants a larger staging buffer.
+        self.transfer = self._owned.enter_context(closing(Transfer(self.device, (1 << 20) + total * bool(self.guard))))
         self.reset()
         if progress:
             progress(total, total)
@@ -89,7 +91,8 @@ class Resident:
 
     def read(self, value: Value) -> np.ndarray:
         tensor = self.buffers[value]
-        content = self.transfer.download(*self.places[tensor.storage], tensor.storage.size)
+        content = np.empty(tensor.storage.size, np.uint8)
+        self.transfer.download([(*self.places[tensor.storage], content)])
         return content.view(NUMPY[tensor.dtype]).reshape(tensor.shape)
 
     def close(self) -> None:
@@ -101,6 +104,10 @@ class Resident:
             wanted = max(size, min(self._left, _BLOCK_BYTES, self.device.physical.max_allocation))
             self.blocks.append(self._owned.enter_context(closing(Buffer(self.device, wanted))))
             self._used = 0
+            if self.guard:
+                with closing(Transfer(self.device, 0)) as transfer:
+                    transfer.fill(self.blocks[-1], 0, self.blocks[-1].size, POISON)
+                    transfer.flush()
         self.places[tensor.storage] = self.blocks[-1], self._used + self.guard
         tensor.storage.address = self.blocks[-1].address + self._used + self.guard
         self._used, self._left = self._used + size, self._left - size

@@ -41,15 +41,26 @@ class Transfer:
         if size:
             lib.vkCmdFillBuffer(self._recording().handle, target.handle, offset, -(-size // 4) * 4, word)
 
-    def download(self, source: Buffer, offset: int, size: int) -> np.ndarray:
+    def download(self, spans: Iterable[tuple[Buffer, int, np.ndarray]]) -> None:
+        """Fill each array of bytes from that offset of its buffer, in as few submits as the staging buffer allows."""
         self.flush()
-        result = np.empty(size, np.uint8)
-        for start in range(0, size, self._staging.size):
-            piece = result[start : start + self._staging.size]
-            self._copy(source, offset + start, self._staging, 0, len(piece))
+        arriving: list[tuple[np.ndarray, int]] = []
+
+        def receive() -> None:
             self.flush()
-            piece[:] = self._staging.array[: len(piece)]
-        return result
+            while arriving:
+                piece, start = arriving.pop()
+                piece[:] = self._staging.array[start : start + len(piece)]
+
+        for source, offset, target in spans:
+            while len(target):
+                if self._used == self._staging.size:
+                    receive()
+                size = min(len(target), self._staging.size - self._used)
+                self._copy(source, offset, self._staging, self._used, size)
+                arriving.append((target[:size], self._used))
+                self._used, offset, target = aligned(self._used + size), offset + size, target[size:]
+        receive()
 
     def flush(self) -> None:
         self._settle()
@@ -59,12 +70,17 @@ class Transfer:
             self._fence.submit(self._submitted)
             self._settle()
 
+    def abandon(self) -> None:
+        """Drop what was not yet sent and wait for what was, so that its buffers can be freed."""
+        unsent, self._commands, self._used = self._commands, None, 0
+        for commands in (unsent, self._submitted):
+            if commands:
+                commands.close()
+
     def close(self) -> None:
-        if not self._device.is_lost:
-            self._fence.wait()
-        for owned in (self._commands, self._submitted, self._fence, self._staging):
-            if owned:
-                owned.close()
+        self.abandon()
+        self._fence.close()
+        self._staging.close()
 
     def _settle(self) -> None:
         self._fence.wait()

@@ -3,7 +3,7 @@
 import re
 import weakref
 from functools import cache
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import Any
 
 from vkcore.errors import VkcoreError
@@ -25,7 +25,7 @@ _referenced: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictiona
 
 class VulkanError(VkcoreError):
     def __init__(self, call: str, result: int) -> None:
-        self.result = result
+        self.call, self.result = call, result
         advice = {
             lib.VK_ERROR_DEVICE_LOST: "The device was lost: close its models and load them again.",
             lib.VK_ERROR_OUT_OF_DEVICE_MEMORY: "The device is out of memory: close other models or programs.",
@@ -35,6 +35,9 @@ class VulkanError(VkcoreError):
         }.get(result, "Updating the GPU driver may help.")
         super().__init__(f"{advice} ({call}: {_RESULTS.get(result, result)})")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return VulkanError, (self.call, self.result)
+
 
 def call(name: str, *args: Any) -> int:
     """Call a function that returns a VkResult. Errors raise; other results, such as VK_TIMEOUT, are returned."""
@@ -42,6 +45,13 @@ def call(name: str, *args: Any) -> int:
     if result < 0:
         raise VulkanError(name, result)
     return result
+
+
+def call_noting(results: list[int], name: str, *args: Any) -> None:
+    """Like `call`, and appends the VkResult to `results` with no bytecode in between for Ctrl-C to interrupt."""
+    results.extend(starmap(getattr(lib, name), [args]))
+    if results[-1] < 0:
+        raise VulkanError(name, results[-1])
 
 
 def create(name: str, handle_type: str, *args: Any) -> Any:
