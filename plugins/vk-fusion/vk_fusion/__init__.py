@@ -1,3 +1,35 @@
 """Merges projections, norms and elementwise ops into fewer dispatches."""
 
+from collections.abc import Iterator
+
+from vk_fusion import chains, norms
+from vk_fusion.epilogues import fuse_epilogues
+from vk_fusion.projections import merge_projections
+from vkcore.plugin import FLOATS, OpImpl, Pass, Pattern, ResizeFn, hookimpl
+
 VKCORE_API = 1
+
+
+@hookimpl
+def vk_pattern() -> Iterator[Pattern]:
+    return norms.patterns()
+
+
+@hookimpl
+def vk_pass() -> Iterator[Pass]:
+    yield Pass("chains", chains.fuse_chains, phase="fuse")
+    yield Pass("merge-projections", merge_projections, phase="fuse", after=["chains"])
+    yield Pass("epilogues", fuse_epilogues, phase="fuse", after=["chains", "merge-projections"])
+    yield Pass("prologues", norms.fold_into_projections, phase="fuse", after=["merge-projections", "epilogues"])
+
+
+@hookimpl
+def vk_op_impl() -> Iterator[OpImpl]:
+    yield OpImpl(chains.ELEMENTWISE, chains.build_elementwise)
+    yield OpImpl(norms.RMS_NORM, norms.build_norm, dtypes=FLOATS)
+
+
+@hookimpl
+def vk_resize_fn() -> Iterator[ResizeFn]:
+    yield ResizeFn(chains.ELEMENTWISE, chains.elementwise_shape)
+    yield ResizeFn(norms.RMS_NORM, lambda x, weight, eps: x.shape)

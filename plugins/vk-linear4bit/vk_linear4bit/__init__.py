@@ -1,3 +1,42 @@
 """4-bit linear and embedding layers."""
 
+from collections.abc import Iterator
+
+import numpy as np
+
+from vk_linear4bit import kernels
+from vk_linear4bit.kernels import EMBEDDING, LINEAR
+from vk_linear4bit.packing import dequantized
+from vk_linear4bit.rewrite import quantize_layers
+from vkcore.plugin import OpImpl, Pass, ResizeFn, hookimpl
+
+__all__ = ["dequantized"]
 VKCORE_API = 1
+
+# The file holds the weights as the kernels read them.
+_PACKS = {1: np.asarray, 2: np.asarray}
+
+
+@hookimpl
+def vk_pass() -> Iterator[Pass]:
+    yield Pass("quantize", quantize_layers, options={"quantize": None, "group_size": 32})
+
+
+@hookimpl
+def vk_op_impl() -> Iterator[OpImpl]:
+    yield OpImpl(
+        LINEAR,
+        kernels.build_linear,
+        accepts=kernels.accepts_linear,
+        packs=_PACKS,
+        half_args=(0,),
+        takes_epilogue=True,
+        feature_args=(1, 2, 3),
+    )
+    yield OpImpl(EMBEDDING, kernels.build_embedding, accepts=kernels.accepts_embedding, packs=_PACKS)
+
+
+@hookimpl
+def vk_resize_fn() -> Iterator[ResizeFn]:
+    yield ResizeFn(LINEAR, kernels.linear_shape)
+    yield ResizeFn(EMBEDDING, kernels.embedding_shape)

@@ -1,0 +1,100 @@
+import pytest
+import torch
+from torch.export import Dim
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+import vkcore
+from vkcore.testing import assert_matches_eager
+
+BATCH, HEADS, KV_HEADS, CAPACITY = 2, 6, 2, 300
+
+
+def rotate_half(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+def rotate_pairs(x, cos, sin):
+    first, second = x.reshape(*x.shape[:-1], -1, 2).unbind(-1)
+    return torch.stack([first * cos - second * sin, first * sin + second * cos], -1).flatten(3)
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, rotation, dim, window):
+        super().__init__()
+        self.rotation, self.window = rotation, window
+        self.register_buffer("keys", torch.randn(BATCH, KV_HEADS, CAPACITY, dim))
+        self.register_buffer("values", torch.randn(BATCH, KV_HEADS, CAPACITY, dim))
+        self.register_buffer("rates", torch.rand({"pairs": dim // 2, "partial": dim // 2}.get(rotation, dim)))
+
+    def forward(self, packed, positions):
+        q, k, v = packed.split([HEADS, KV_HEADS, KV_HEADS], 2)
+        angles = (positions[:, None] * self.rates)[None, None]
+        cos, sin = angles.cos(), angles.sin()
+        if self.rotation == "pairs":
+            cos, sin = cos.transpose(1, 2), sin.transpose(1, 2)
+            q, k = rotate_pairs(q, cos, sin), rotate_pairs(k, cos, sin)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        if self.rotation == "half":
+            q, k = rotate_half(q, cos, sin), rotate_half(k, cos, sin)
+        if self.rotation == "partial":
+            n = len(self.rates)
+            q, k = (torch.cat([rotate_half(x[..., :n], cos, sin), x[..., n:]], -1) for x in (q, k))
+        self.keys.index_copy_(2, positions, k)
+        self.values[:, :, positions] = v
+        distance = positions[:, None] - torch.arange(CAPACITY)
+        k, v = (x.repeat_interleave(HEADS // KV_HEADS, 1) for x in (self.keys, self.values))
+        return sdpa(q, k, v, (distance >= 0) & (distance < self.window))
+
+
+def step(start, count, dim):
+    return torch.randn(BATCH, count, HEADS + 2 * KV_HEADS, dim), torch.arange(start, start + count)
+
+
+def dynamic():
+    length = Dim("length", max=200)
+    return {1: length}, {0: length}
+
+
+@pytest.mark.parametrize(
+    ("rotation", "dim", "window", "precision"),
+    [
+        ("half", 64, CAPACITY, "fp16"),
+        ("half", 16, CAPACITY, "fp32"),
+        ("pairs", 32, 140, "fp16"),
+        ("partial", 24, 5, "fp32"),
+        ("none", 12, CAPACITY, "fp16"),
+    ],
+)
+def test_prefill_then_decode_to_the_end_of_the_cache(rotation, dim, window, precision):
+    steps = [(7, 1), (8, 119), (127, 1), (128, 1), (129, 170), (299, 1), (0, 1)]
+    program = assert_matches_eager(
+        Layer(rotation, dim, window),
+        step(0, 7, dim),
+        more_args=[step(*where, dim) for where in steps],
+        dynamic_shapes=dynamic(),
+        precision=precision,
+    )
+    assert program.report.ops["vk.cached_attention"] == 1
+    assert not {"vk.rope", "aten.index_put.default", "aten.expand.default"} & program.report.ops.keys()
+
+
+def test_decode_records_once_and_a_position_past_the_end_writes_nothing():
+    program = vkcore.compile(Layer("half", 16, CAPACITY), step(0, 7, 16), dynamic_shapes=dynamic(), fallback=False)
+    with vkcore.load(program) as model:
+        for position in range(3):
+            model(*step(position, 1, 16))
+        assert model.stats["recordings"] == 1
+        before = model.read_buffer("keys"), model.read_buffer("values")
+        for start, count in ((CAPACITY, 1), (CAPACITY - 2, 3)):
+            with pytest.raises(vkcore.VkcoreError, match=f"position {CAPACITY} is out of range") as caught:
+                model(*step(start, count, 16))
+            assert "reset" not in str(caught.value)
+        assert (model.read_buffer("keys") == before[0]).all() and (model.read_buffer("values") == before[1]).all()
+
+
+@pytest.mark.parametrize("feature", ["grouped-heads", "cache-write", "cache-rotation"])
+def test_each_pass_can_be_switched_off(feature):
+    options = {"dynamic_shapes": dynamic(), "disable": [f"vk-attention:{feature}"]}
+    program = assert_matches_eager(Layer("half", 16, CAPACITY), step(0, 7, 16), more_args=[step(7, 1, 16)], **options)
+    assert program.report.ops["vk.rope"] == 2

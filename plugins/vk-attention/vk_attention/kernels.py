@@ -1,0 +1,223 @@
+"""Dispatches for attention, with and without a cache."""
+
+import math
+from typing import Any
+
+from vk_attention.ops import Scoring, spans_shape
+from vkcore.plugin import Call, Part, Shader, Tensor
+
+MASK_SPANS, CACHE_SLOTS, CACHE_WRITE, ATTEND, ATTEND_MATRIX, ATTEND_ONE = (
+    Shader(__file__, name)
+    for name in ("mask_spans", "cache_slots", "cache_write", "attend", "attend_matrix", "attend_one")
+)
+_HEADS_LAST = (0, 2, 1, 3)  # the layout that the output projection wants
+_MAX_SPLITS = 32
+
+
+def build_spans(call: Call, mask: Tensor) -> Tensor:
+    spans = call.empty(spans_shape(mask), "int32")
+    reads, params = {"mask": call.dense(mask)}, {"keys": mask.shape[-1]}
+    call.dispatch(MASK_SPANS, groups=spans.numel // 4, reads=reads, writes={"spans": spans}, params=params)
+    return spans
+
+
+def build_slots(call: Call, positions: Tensor, capacity: int) -> Tensor:
+    slots = call.empty(positions.shape, "int32")
+    call.dispatch(
+        CACHE_SLOTS,
+        threads=positions.numel,
+        reads={"positions": call.dense(positions)},
+        writes={"slots": slots},
+        params={"count": positions.numel, "capacity": capacity},
+        fault=f"position {{}} is out of range: the cache holds {capacity} positions",
+    )
+    return slots
+
+
+def build_attention(
+    call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, spans: Tensor | None, scoring: Any
+) -> None:
+    attend(call, q, k, v, mask, spans, Scoring(*scoring), call.output(order=_HEADS_LAST))
+
+
+def attend(
+    call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, spans: Tensor | None, scoring: Scoring, y: Tensor
+) -> None:
+    """`y` is laid out heads last."""
+    common = _scoring_part(call, q, k, mask, spans, scoring, y)
+    if _takes_one(q, v) and k.numel:
+        is_regular = k.shape[0] == 1 or k.strides[0] == math.prod(k.shape[1:])
+        # The step between keys is a constant of the shader, so it must not vary with their count.
+        if not (is_regular and k.strides == v.strides and k.is_aligned(8) and v.is_aligned(8)):
+            k, v = call.dense(k), call.dense(v)
+        unused = dict.fromkeys(("new_k", "new_v", "cosines", "sines", "slots"))
+        _attend_one(call, q, k, mask, [common, Part(reads={"k": k, "v": v, **unused})])
+    else:
+        _attend_many(call, q, k, v, common)
+
+
+def build_cached(
+    call: Call,
+    q: Tensor,
+    new_k: Tensor,
+    new_v: Tensor,
+    mask: Tensor | None,
+    spans: Tensor | None,
+    scoring: Any,
+    k: Tensor,
+    v: Tensor,
+    slots: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    interleaved: bool,
+    rotated: int,
+) -> None:
+    k, v, y = call.updated(k, 1), call.updated(v, 2), call.output(order=_HEADS_LAST)
+    batch, heads, queries, dim = q.shape
+    new = Part(reads={"slots": call.dense(slots), "cosines": None, "sines": None}, writes={"k": k, "v": v})
+    table_batches, _, table_queries, _ = (1, 1, 1, *cos.shape)[-4:] if cos else (1, 1, 1, 1)
+    batch_step, query_step = table_queries * (table_batches > 1), int(table_queries > 1)
+    if cos and sin:
+        new.reads |= {"cosines": call.dense(cos), "sines": call.dense(sin)}
+        new.constants |= {"ROTATED": rotated, "ANGLES": cos.shape[-1], "INTERLEAVED": bool(interleaved)}
+    if _takes_one(q, v):
+        (new_k, k_step), (new_v, v_step) = _packed_heads(call, new_k), _packed_heads(call, new_v)
+        new.reads |= {"new_k": new_k, "new_v": new_v}
+        new.constants |= {"NEW_K_STEP": k_step, "NEW_V_STEP": v_step, "TABLE_STEP": batch_step}
+        _attend_one(call, q, k, mask, [_scoring_part(call, q, k, mask, spans, Scoring(*scoring), y), new], guarded=True)
+        return
+    q, new_k, new_v = (x if x.is_aligned(1) else call.dense(x) for x in (q, new_k, new_v))
+    rotated_q = call.empty(q.shape, "float16" if k.dtype == "float16" else "float32", _HEADS_LAST) if cos else None
+    rotated_heads = heads if cos else 0
+    count = batch * queries * (rotated_heads + 2 * k.shape[1]) * dim
+    call.dispatch(
+        CACHE_WRITE,
+        threads=count,
+        reads={"q": q if cos else None, "new_k": new_k, "new_v": new_v},
+        writes={"rotated_q": rotated_q},
+        params={
+            "strides": [*q.strides, *new_k.strides, *new_v.strides],
+            "count": count,
+            "queries": queries,
+            "keys": k.shape[2],
+            "table_batch_step": batch_step,
+            "table_query_step": query_step,
+        },
+        constants={"HEADS": rotated_heads, "KV_HEADS": k.shape[1], "DIM": dim},
+        parts=[new],
+        guarded=True,
+    )
+    if y.numel:
+        attend(call, rotated_q or q, k, v, mask, spans, Scoring(*scoring), y)
+
+
+def _scoring_part(
+    call: Call, q: Tensor, k: Tensor, mask: Tensor | None, spans: Tensor | None, scoring: Scoring, y: Tensor
+) -> Part:
+    """The arguments of scores.glsl."""
+    mask_sizes = (1, 1, 1, *mask.shape)[-4:-1] if mask else (1, 1, 1)
+    return Part(
+        reads={"mask": mask and call.dense(mask), "spans": mask and spans and call.dense(spans)},
+        writes={"y": y},
+        params={"keys": k.shape[2]},
+        constants={
+            "MASK_AXES": sum(bit for bit, size in zip((4, 2, 1), mask_sizes, strict=True) if size > 1),
+            "CAUSAL": bool(scoring.causal),
+            "ZERO_IF_HIDDEN": bool(scoring.zero_if_hidden),
+            "SCALE": float(scoring.scale),
+            "SOFTCAP": float(scoring.softcap),
+            "HEADS": q.shape[1],
+            "KV_HEADS": k.shape[1],
+            "DIM": q.shape[3],
+        },
+    )
+
+
+def _takes_one(q: Tensor, v: Tensor) -> bool:
+    return q.shape[2] == 1 and q.shape[3] == v.shape[3] <= 256 and q.shape[3] % 8 == 0
+
+
+def _packed_heads(call: Call, x: Tensor) -> tuple[Tensor, int]:
+    """[batch, heads, 1, dim] with each batch's heads side by side, and the step between batches."""
+    x = x if x.narrow(0, 0, 1).is_dense else call.dense(x)
+    return x, x.strides[0] * (x.shape[0] > 1)
+
+
+def _decode_shape(call: Call, batch: int, heads: int, group: int, dim: int, keys: int) -> tuple[int, int, int]:
+    """Heads of a workgroup, passes of 64 keys in a tile, and workgroups that share the keys."""
+    own_heads = max(count for count in range(1, 5) if group % count == 0)
+    passes = 2 if dim <= 128 else 1
+    units = batch * heads // own_heads
+    # A power of two, so that a growing cache needs few pipelines.
+    wanted = min(-(-keys // (64 * passes)), 2 * call.features.compute_units // units, _MAX_SPLITS)
+    return own_heads, passes, 1 if wanted < 2 else max(4, 1 << (wanted.bit_length() - 1))
+
+
+def _attend_one(
+    call: Call, q: Tensor, k: Tensor, mask: Tensor | None, parts: list[Part], guarded: bool = False
+) -> None:
+    batch, heads, _, dim = q.shape
+    has_mask_per_head = mask and mask.rank > 2 and mask.shape[-3] > 1
+    own_heads, passes, splits = _decode_shape(
+        call, batch, heads, 1 if has_mask_per_head else heads // k.shape[1], dim, k.shape[2]
+    )
+    units = batch * heads // own_heads
+    q, q_step = _packed_heads(call, q)
+    call.dispatch(
+        ATTEND_ONE,
+        groups=units * splits,
+        reads={"q": q},
+        writes={
+            "partials": call.empty([units * splits, own_heads, dim + 4], "float32") if splits > 1 else None,
+            "counters": call.counters(units) if splits > 1 else None,
+        },
+        params={"head_step": k.strides[1]},
+        constants={
+            "KEY_STEP": k.strides[2],
+            "Q_STEP": q_step,
+            "OWN_HEADS": own_heads,
+            "PASSES": passes,
+            "SPLITS": splits,
+        },
+        parts=parts,
+        guarded=guarded,
+    )
+
+
+def _matrix_shape(call: Call, q: Tensor) -> tuple[int, int] | None:
+    """Queries of a workgroup and keys of a tile on matrix units, if some fit."""
+    size, subgroup, dim = call.features.matrix_size, call.features.subgroup_size, q.shape[3]
+    rows = 4 * size
+    for tile in (4 * size, 2 * size):
+        shared = 16 * (max(2 * tile, rows) * (dim // 8 + 1) + rows * (tile // 4 + tile // 8 + 2)) + 16
+        if shared <= call.features.shared_bytes and subgroup >= size and tile // 8 >= subgroup // size:
+            return rows, tile
+    return None
+
+
+def _attend_many(call: Call, q: Tensor, k: Tensor, v: Tensor, common: Part) -> None:
+    batch, heads, queries, dim = q.shape
+    size, dtypes = call.features.matrix_size, {q.dtype, k.dtype, v.dtype}
+    is_half = (call.half and "bfloat16" not in dtypes) or dtypes == {"float16"}
+    shape = _matrix_shape(call, q) if size and is_half and dim % size == 0 and dim == v.shape[3] <= 128 else None
+    if shape:
+        shader, (rows, tile), alignment = ATTEND_MATRIX, shape, 8
+        workgroup, constants = rows // size * call.features.subgroup_size, {"MATRIX": size}
+    else:
+        shader, rows, tile, alignment = ATTEND, 32, 8 if max(dim, v.shape[3]) <= 256 else 4, 1
+        workgroup, constants = 4 * rows, {}
+    tensors = {name: x if x.is_aligned(alignment) else call.dense(x) for name, x in zip("qkv", (q, k, v), strict=True)}
+    steps = {
+        f"{name}_{axis}_step": stride
+        for name, x in tensors.items()
+        for axis, stride in zip(("batch", "head", "row"), x.strides, strict=False)
+    }
+    call.dispatch(
+        shader,
+        groups=batch * heads * -(-queries // rows),
+        workgroup=workgroup,
+        reads=tensors,
+        params={"queries": queries, **steps},
+        constants={"V_DIM": v.shape[3], "ROWS": rows, "TILE": tile, **constants},
+        parts=[common],
+    )

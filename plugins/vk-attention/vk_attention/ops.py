@@ -1,0 +1,96 @@
+"""The plugin's ops and their shapes. Tensors are [batch, heads, sequence, head size].
+
+vk.mask_spans(mask) -> spans
+vk.cache_slots(positions, capacity) -> slots
+vk.attention(q, k, v, mask, spans, scoring) -> y
+vk.cached_attention(q, new_k, new_v, mask, spans, scoring, k_cache, v_cache, slots, cos, sin, interleaved, rotated)
+    -> y, k_cache, v_cache
+"""
+
+from typing import Any, NamedTuple
+
+from vkcore.plugin import FLOATS, Node, Tensor
+
+SDPA = "aten.scaled_dot_product_attention.default"
+SPANS, SLOTS, ATTENTION, CACHED = "vk.mask_spans", "vk.cache_slots", "vk.attention", "vk.cached_attention"
+MAX_HEAD_SIZE = 512
+
+
+class Scoring(NamedTuple):
+    scale: float
+    softcap: float = 0.0  # scores become softcap * tanh(score / softcap), if it is not 0
+    causal: bool = False
+    zero_if_hidden: bool = True  # what a query that sees no key gives: zeros, or else NaN
+
+
+def spans_shape(mask: Tensor) -> tuple[int, ...]:
+    return (*mask.shape[:-1], 4)
+
+
+def slots_shape(positions: Tensor, capacity: int) -> tuple[int, ...]:
+    if positions.rank != 1 or positions.dtype not in ("int64", "int32") or not 0 < capacity < 2**31:
+        raise ValueError("cache positions must be a vector of integers")
+    return positions.shape
+
+
+def attention_shape(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, spans: Tensor | None, *_: Any
+) -> tuple[int, ...]:
+    (batch, heads, queries, dim), (kv_batch, kv_heads, keys, kv_dim) = q.shape, k.shape
+    if (kv_batch, kv_dim) != (batch, dim) or v.shape[:-1] != k.shape[:-1] or (heads and heads % kv_heads):
+        raise ValueError(
+            f"q, k and v of shapes {list(q.shape)}, {list(k.shape)} and {list(v.shape)} do not fit together"
+        )
+    if mask:
+        mask.broadcast_to((batch, heads, queries, keys))
+        if mask.shape[-1] != keys or not spans or (spans.shape, spans.dtype) != (spans_shape(mask), "int32"):
+            raise ValueError("the mask does not fit the keys, or its spans")
+    return batch, heads, queries, v.shape[-1]
+
+
+def cached_shape(
+    q: Tensor,
+    new_k: Tensor,
+    new_v: Tensor,
+    mask: Tensor | None,
+    spans: Tensor | None,
+    scoring: Any,
+    k: Tensor,
+    v: Tensor,
+    slots: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    interleaved: bool,
+    rotated: int,
+) -> list[tuple[int, ...]]:
+    shape = attention_shape(q, k, v, mask, spans)
+    batch, _, queries, dim = q.shape
+    fits = new_k.shape == new_v.shape == (batch, k.shape[1], queries, dim) and k.shape == v.shape and k.shape[2] > 0
+    if not fits or (slots.shape, slots.dtype) != ((queries,), "int32"):
+        raise ValueError("the new keys, values or positions do not fit the cache")
+    if cos or sin:
+        if not (cos and sin and cos.shape == sin.shape and cos.shape[-1] in (rotated, rotated // 2)):
+            raise ValueError("the rotation's tables do not fit together")
+        if rotated % 2 or not 0 < rotated <= dim:
+            raise ValueError(f"{rotated} elements of a head of {dim} cannot be rotated")
+        cos.broadcast_to((batch, 1, queries, cos.shape[-1]))
+    return [shape, k.shape, v.shape]
+
+
+def accepts_attention(node: Node) -> str | None:
+    q, k, v, mask = node.args[:4]
+    tensors = [q, k, v, *node.outputs, *(node.args[6:8] if node.op == CACHED else ())]
+    if any(value.dtype not in FLOATS for value in tensors) or (mask and mask.dtype not in FLOATS | {"bool"}):
+        return "attention takes floats, and a float or bool mask"
+    if not all(
+        value.rank >= 2 and isinstance(value.shape[-1], int) and 0 < value.shape[-1] <= MAX_HEAD_SIZE
+        for value in (q, k, v)
+    ):
+        return f"the head size must be fixed, and at most {MAX_HEAD_SIZE}"
+    return None
+
+
+def accepts_sdpa(node: Node) -> str | None:
+    if node.args[4] != 0:
+        return "dropout is random"
+    return accepts_attention(node) if isinstance(node.args[6], int | float | None) else "its scale is not fixed"

@@ -1,0 +1,199 @@
+#version 460
+#include "vkcore.glsl"
+#include "reduce.glsl"
+
+layout(push_constant) uniform Params {
+    VK_HEADER;
+    uint64_t q; uint64_t k; uint64_t v; uint64_t mask; uint64_t spans; uint64_t y;
+    uint64_t new_k; uint64_t new_v; uint64_t cosines; uint64_t sines; uint64_t slots;
+    uint64_t partials; uint64_t counters;
+    uint keys; uint head_step;
+};
+#include "rotation.glsl"
+#include "scores.glsl"
+CONSTANT int NEW_K_TYPE = NONE;
+CONSTANT int NEW_V_TYPE = NONE;
+CONSTANT uint KEY_STEP = 8;
+CONSTANT uint Q_STEP = 0; CONSTANT uint NEW_K_STEP = 0; CONSTANT uint NEW_V_STEP = 0; CONSTANT uint TABLE_STEP = 0;  // a batch
+CONSTANT uint OWN_HEADS = 1;  // query heads of one workgroup: they share a KV head, and its loads. At most 4.
+CONSTANT uint PASSES = 2;  // a tile is PASSES * 64 keys
+CONSTANT uint SPLITS = 1;  // most workgroups that share the keys; a multiple of 4 if above 1
+
+const bool APPENDS = NEW_K_TYPE != NONE;
+const uint THREADS = 256u, TILE = PASSES * 64u, QUADS = DIM / 4u, OCTETS = DIM / 8u;
+const uint K_LOADS = (OCTETS + 3u) / 4u;  // four lanes share a key
+const uint V_LANES = THREADS / QUADS < TILE ? THREADS / QUADS : TILE, V_LOADS = (TILE + V_LANES - 1u) / V_LANES;
+const uint RECORD = OWN_HEADS * (QUADS + 1u);  // a split's sums for each head, then its (top, total)
+
+shared float fresh[(OWN_HEADS + 2u) * DIM];  // the queries, the new key, the new value
+shared vec4 tops_of_subgroup[THREADS / SUBGROUP];
+shared vec4 weights[TILE];  // a component for each head
+shared vec4 lane_sums[V_LANES * OWN_HEADS * QUADS];
+shared vec4 lane_totals[V_LANES];
+
+vec4 fresh_quad(uint row, uint quad) {
+    uint at = row * DIM + 4u * quad;
+    return vec4(fresh[at], fresh[at + 1u], fresh[at + 2u], fresh[at + 3u]);
+}
+
+vec4 unpack_quad(int type, uvec2 bits) { return vec4(unpack_pair(type, bits.x), unpack_pair(type, bits.y)); }
+
+// Adds the splits' records for one quad of one head. Four neighbouring lanes call it together.
+vec4 combine(uint first_record, uint head, uint quad, uint used, uint lane) {
+    const uint EACH = (SPLITS + 3u) / 4u;
+    vec4 sums[EACH];
+    vec2 stats[EACH];
+    float top = LOWEST;
+    [[unroll]] for (uint i = 0u; i < EACH; i++) {
+        uint record = (first_record + min(lane + 4u * i, used - 1u)) * RECORD;
+        sums[i] = PARTIAL4(partials, record + head * QUADS + quad);
+        stats[i] = PARTIAL4(partials, record + OWN_HEADS * QUADS + head).xy;
+    }
+    [[unroll]] for (uint i = 0u; i < EACH; i++) top = max(top, stats[i].x);
+    top = max(top, subgroupShuffleXor(top, 1u));
+    top = max(top, subgroupShuffleXor(top, 2u));
+    vec4 sum = vec4(0.0);
+    float total = 0.0;
+    [[unroll]] for (uint i = 0u; i < EACH; i++) {
+        if (lane + 4u * i >= used) continue;
+        float factor = weight_of(stats[i].x, top);
+        sum += sums[i] * factor;
+        total += stats[i].y * factor;
+    }
+    [[unroll]] for (uint gap = 1u; gap < 4u; gap *= 2u) {
+        sum += subgroupShuffleXor(sum, gap);
+        total += subgroupShuffleXor(total, gap);
+    }
+    return sum * inverse_total(total);
+}
+
+// One query for each head. q: [batch, HEADS, DIM]; k, v: [batch, KV_HEADS, keys, DIM], by `head_step` and KEY_STEP;
+// y: dense [batch, HEADS, DIM]; 8 divides DIM. If there are new_k and new_v, [batch, KV_HEADS, DIM], then q and new_k
+// are rotated, and row slots[0] of k and v is written first. The grid is fixed; only the mask's span is read.
+void main() {
+    uint t = local_index(), split = group_index() % SPLITS, unit = group_index() / SPLITS;
+    uint batch = unit / (HEADS / OWN_HEADS), first_head = unit % (HEADS / OWN_HEADS) * OWN_HEADS, kv_head = first_head / GROUP;
+    uint row = mask_row(batch, first_head, 0u, 1u);
+    Span span = span_of(row, 0u);
+    uint slot = APPENDS ? min(AT_32(slots, 0u), keys - 1u) : ~0u;
+    bool writes = APPENDS && split == 0u && first_head % GROUP == 0u && !has_fault();
+
+    const uint FRESH = (OWN_HEADS + (APPENDS ? 2u : 0u)) * DIM, FRESH_LOADS = (FRESH + THREADS - 1u) / THREADS;
+    float loaded[FRESH_LOADS];
+    [[unroll]] for (uint i = 0u; i < FRESH_LOADS; i++) {
+        uint item = min(t + i * THREADS, FRESH - 1u), line = item / DIM, at = item % DIM;
+        if (line < OWN_HEADS || !APPENDS) loaded[i] = load_rotated(q, Q_TYPE, batch * Q_STEP + (first_head + line) * DIM, at, batch * TABLE_STEP);
+        else if (line == OWN_HEADS) loaded[i] = round_to(K_TYPE, load_rotated(new_k, NEW_K_TYPE, batch * NEW_K_STEP + kv_head * DIM, at, batch * TABLE_STEP));
+        else loaded[i] = round_to(V_TYPE, load_float(new_v, NEW_V_TYPE, batch * NEW_V_STEP + kv_head * DIM + at));
+    }
+
+    uint tiles = (span.end - span.first + TILE - 1u) / TILE, tiles_each = max((tiles + SPLITS - 1u) / SPLITS, 1u);
+    uint used = max((tiles + tiles_each - 1u) / tiles_each, 1u);
+    if (split >= used) return;
+    uint begin = span.first + split * tiles_each * TILE, end = min(span.end, begin + tiles_each * TILE);
+    uint base = batch * KV_HEADS * keys * DIM + kv_head * head_step, v_lane = t / QUADS, v_quad = t % QUADS;
+
+    vec4 top = vec4(LOWEST), total = vec4(0.0), sums[OWN_HEADS];
+    [[unroll]] for (uint h = 0u; h < OWN_HEADS; h++) sums[h] = vec4(0.0);
+    uint start = begin;
+    do {
+        // Every load of the tile is issued before anything waits.
+        uvec4 raw_k[PASSES * K_LOADS * (K_TYPE == F32 ? 2u : 1u)], raw_v[V_LOADS];
+        [[unroll]] for (uint i = 0u; i < PASSES * K_LOADS; i++) {
+            uint key = start + i / K_LOADS * 64u + t / 4u, octet = i % K_LOADS * 4u + t % 4u, at = (base + key * KEY_STEP) / 8u + octet;
+            bool wanted = key < end && key != slot && octet < OCTETS;
+            [[unroll]] for (uint part = 0u; part < (K_TYPE == F32 ? 2u : 1u); part++) {
+                raw_k[K_TYPE == F32 ? 2u * i + part : i] = uvec4(0u);
+                if (wanted) raw_k[K_TYPE == F32 ? 2u * i + part : i] = AT_32x4(k, K_TYPE == F32 ? 2u * at + part : at);
+            }
+        }
+        [[unroll]] for (uint i = 0u; i < V_LOADS; i++) {
+            uint key = start + v_lane + i * V_LANES, at = (base + key * KEY_STEP) / 4u + v_quad;
+            raw_v[i] = uvec4(0u);
+            if (key >= end || key == slot) continue;
+            if (V_TYPE == F32) raw_v[i] = AT_32x4(v, at);
+            else raw_v[i].xy = AT_32x2(v, at);
+        }
+        if (start == begin) {
+            [[unroll]] for (uint i = 0u; i < FRESH_LOADS; i++) {
+                uint item = t + i * THREADS, target = base + slot * KEY_STEP + item % DIM;
+                if (item >= FRESH) continue;
+                fresh[item] = loaded[i];
+                if (writes && item / DIM == OWN_HEADS) store_float(k, K_TYPE, target, loaded[i]);
+                if (writes && item / DIM > OWN_HEADS) store_float(v, V_TYPE, target, loaded[i]);
+            }
+            barrier();
+        }
+
+        vec4 scores[PASSES], tile_top = top;
+        [[unroll]] for (uint pass = 0u; pass < PASSES; pass++) scores[pass] = vec4(0.0);
+        [[unroll]] for (uint i = 0u; i < 2u * K_LOADS; i++) {
+            uint quad = (i / 2u * 4u + t % 4u) * 2u + i % 2u;
+            if (OCTETS % 4u != 0u && quad >= QUADS) continue;
+            vec4 queries[OWN_HEADS];
+            [[unroll]] for (uint h = 0u; h < OWN_HEADS; h++) queries[h] = fresh_quad(h, quad);
+            [[unroll]] for (uint pass = 0u; pass < PASSES; pass++) {
+                uvec4 raw = raw_k[K_TYPE == F32 ? 2u * pass * K_LOADS + i : pass * K_LOADS + i / 2u];
+                vec4 key = K_TYPE == F32 ? uintBitsToFloat(raw) : unpack_quad(K_TYPE, i % 2u == 0u ? raw.xy : raw.zw);
+                if (start + pass * 64u + t / 4u == slot) key = fresh_quad(OWN_HEADS, quad);
+                [[unroll]] for (uint h = 0u; h < OWN_HEADS; h++) scores[pass][h] += dot(queries[h], key);
+            }
+        }
+        [[unroll]] for (uint pass = 0u; pass < PASSES; pass++) {
+            [[unroll]] for (uint h = 0u; h < OWN_HEADS; h++) {
+                float product = scores[pass][h] + subgroupShuffleXor(scores[pass][h], 1u);
+                scores[pass][h] = score_of(product + subgroupShuffleXor(product, 2u), row, start + pass * 64u + t / 4u, span);
+                tile_top[h] = max(tile_top[h], scores[pass][h]);
+            }
+        }
+        [[unroll]] for (uint h = 0u; h < OWN_HEADS; h++)
+            [[unroll]] for (uint gap = 4u; gap < SUBGROUP; gap *= 2u) tile_top[h] = max(tile_top[h], subgroupShuffleXor(tile_top[h], gap));
+        if (subgroupElect()) tops_of_subgroup[gl_SubgroupID] = tile_top;
+        barrier();
+        [[unroll]] for (uint i = 0u; i < THREADS / SUBGROUP; i++) tile_top = max(tile_top, tops_of_subgroup[i]);
+        if (t % 4u == 0u) [[unroll]] for (uint pass = 0u; pass < PASSES; pass++) weights[pass * 64u + t / 4u] = exp(scores[pass] - tile_top);
+        barrier();
+
+        vec4 factor = exp(top - tile_top);
+        top = tile_top;
+        total *= factor;
+        [[unroll]] for (uint h = 0u; h < OWN_HEADS; h++) sums[h] *= factor[h];
+        [[unroll]] for (uint i = 0u; i < V_LOADS; i++) {
+            uint key = v_lane + i * V_LANES;
+            if (key >= TILE || start + key >= end) continue;
+            vec4 value = V_TYPE == F32 ? uintBitsToFloat(raw_v[i]) : unpack_quad(V_TYPE, raw_v[i].xy), weight = weights[key];
+            if (start + key == slot) value = fresh_quad(OWN_HEADS + 1u, v_quad);
+            total += weight;
+            [[unroll]] for (uint h = 0u; h < OWN_HEADS; h++) sums[h] += weight[h] * value;
+        }
+        start += TILE;
+    } while (start < end);
+
+    if (v_lane < V_LANES) {
+        [[unroll]] for (uint h = 0u; h < OWN_HEADS; h++) lane_sums[(v_lane * OWN_HEADS + h) * QUADS + v_quad] = sums[h];
+        if (v_quad == 0u) lane_totals[v_lane] = total;
+    }
+    barrier();
+    uint first_quad = (batch * HEADS + first_head) * QUADS;
+    if (t < OWN_HEADS * QUADS) {
+        uint head = t / QUADS;
+        vec4 sum = vec4(0.0);
+        float head_total = 0.0;
+        [[unroll]] for (uint lane = 0u; lane < V_LANES; lane++) {
+            sum += lane_sums[lane * OWN_HEADS * QUADS + t];
+            head_total += lane_totals[lane][head];
+        }
+        if (SPLITS == 1u || used == 1u) {
+            store_float4(y, Y_TYPE, first_quad + t, sum * inverse_total(head_total));
+        } else {
+            float head_top = head == 0u ? top.x : head == 1u ? top.y : head == 2u ? top.z : top.w;
+            PARTIAL4(partials, group_index() * RECORD + t) = sum;
+            if (t % QUADS == 0u) PARTIAL4(partials, group_index() * RECORD + OWN_HEADS * QUADS + head) = vec4(head_top, head_total, 0.0, 0.0);
+        }
+    }
+    if (SPLITS == 1u || used == 1u || !is_last_group(counters, unit, used)) return;
+    for (uint item = t / 4u; item < OWN_HEADS * QUADS; item += THREADS / 4u) {
+        vec4 result = combine(unit * SPLITS, item / QUADS, item % QUADS, used, t % 4u);
+        if (t % 4u == 0u) store_float4(y, Y_TYPE, first_quad + item, result);
+    }
+}

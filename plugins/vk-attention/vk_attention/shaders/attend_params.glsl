@@ -1,0 +1,42 @@
+// What the two kernels for many queries share.
+layout(push_constant) uniform Params {
+    VK_HEADER;
+    uint64_t q; uint64_t k; uint64_t v; uint64_t mask; uint64_t spans; uint64_t y;
+    uint queries; uint keys;
+    uint q_batch_step; uint q_head_step; uint q_row_step;
+    uint k_batch_step; uint k_head_step; uint k_row_step;
+    uint v_batch_step; uint v_head_step; uint v_row_step;
+};
+#include "scores.glsl"
+CONSTANT uint V_DIM = 8;
+CONSTANT uint ROWS = 32;  // queries of one workgroup
+CONSTANT uint TILE = 16;  // keys at a time
+
+uint batch, head, first_query, q_base, k_base, v_base;
+shared uint first_key, end_key;
+
+void find_queries() {
+    uint blocks = (queries + ROWS - 1u) / ROWS;
+    head = group_index() % HEADS;
+    // Late queries first: under a causal mask they have the most keys.
+    first_query = (blocks - 1u - group_index() / HEADS % blocks) * ROWS;
+    batch = group_index() / (HEADS * blocks);
+    q_base = batch * q_batch_step + head * q_head_step;
+    k_base = batch * k_batch_step + head / GROUP * k_head_step;
+    v_base = batch * v_batch_step + head / GROUP * v_head_step;
+}
+
+// Sets first_key and end_key to cover every thread's span.
+void join_spans(Span span) {
+    if (gl_LocalInvocationID.x == 0u) {
+        first_key = keys;
+        end_key = 0u;
+    }
+    barrier();
+    uint first = subgroupMin(span.first < span.end ? span.first : keys), end = subgroupMax(span.end);
+    if (subgroupElect()) {
+        atomicMin(first_key, first);
+        atomicMax(end_key, end);
+    }
+    barrier();
+}

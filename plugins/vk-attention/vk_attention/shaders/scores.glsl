@@ -1,0 +1,46 @@
+// What all attention kernels share: the mask, and the way from a dot product to a score.
+// Needs the push constants `mask`, `spans` and `keys`.
+#include "math.glsl"
+
+CONSTANT int Q_TYPE = F32;
+CONSTANT int K_TYPE = F32;
+CONSTANT int V_TYPE = F32;
+CONSTANT int Y_TYPE = F32;
+CONSTANT int MASK_TYPE = NONE;
+CONSTANT uint MASK_AXES = 0;  // along which it varies: 4 for the batch, 2 for heads, 1 for queries
+CONSTANT bool CAUSAL = false;
+CONSTANT bool ZERO_IF_HIDDEN = true;  // a query that sees no key gives zeros; else NaN, as a plain softmax does
+CONSTANT float SCALE = 1.0;
+CONSTANT float SOFTCAP = 0.0;
+CONSTANT uint HEADS = 1;
+CONSTANT uint KV_HEADS = 1;
+CONSTANT uint DIM = 8;
+const uint GROUP = HEADS / KV_HEADS;
+const float LOWEST = -3.402823466e38;
+
+struct Span { uint first; uint end; bool is_plain; };
+
+uint mask_row(uint batch, uint head, uint query, uint queries) {
+    uint row = (MASK_AXES & 4u) != 0u ? batch : 0u;
+    if ((MASK_AXES & 2u) != 0u) row = row * HEADS + head;
+    return (MASK_AXES & 1u) != 0u ? row * queries + query : row;
+}
+
+Span span_of(uint row, uint query) {
+    uvec4 span = MASK_TYPE == NONE ? uvec4(0u, keys, 1u, 0u) : AT_32x4(spans, row);
+    uint end = min(span.y, CAUSAL ? min(keys, query + 1u) : keys);
+    return Span(min(span.x, end), end, span.z != 0u);
+}
+
+float score_of(float product, uint row, uint key, Span span) {
+    if (key < span.first || key >= span.end) return -INFINITY;
+    float score = SOFTCAP == 0.0 ? product * SCALE : SOFTCAP * safe_tanh(product * SCALE / SOFTCAP);
+    if (MASK_TYPE == NONE || span.is_plain) return score;
+    float entry = load_float(mask, MASK_TYPE, row * keys + key);
+    return MASK_TYPE != BOOL ? score + entry : entry != 0.0 ? score : -INFINITY;
+}
+
+// exp(score - top). Tops start at LOWEST, never at minus infinity, so that a hidden key's weight is 0 and not NaN.
+float weight_of(float score, float top) { return exp(score - top); }
+
+float inverse_total(float total) { return total != 0.0 ? 1.0 / total : ZERO_IF_HIDDEN ? 0.0 : NAN; }

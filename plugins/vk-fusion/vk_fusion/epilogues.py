@@ -1,0 +1,120 @@
+"""Moves an elementwise op into the kernel that makes its input: an activation, a gate, a residual."""
+
+from typing import Any
+
+import numpy as np
+
+from vk_fusion.chains import Formula, formula_of
+from vk_fusion.projections import SLICE, feature_args
+from vkcore.plugin import FLOATS, MAX_EPILOGUE_OPERANDS, Epilogue, Expr, Graph, Node, PassContext, Value, fits
+
+_VIEW = "aten.view.default"
+_RESHAPES = (_VIEW, "aten.unsqueeze.default", "aten.squeeze.dim", "aten.squeeze.dims")
+
+
+def fuse_epilogues(graph: Graph, context: PassContext) -> int:
+    nodes = graph.nodes
+    numbers = {node: number for number, node in enumerate(nodes)}
+    count = 0
+    for node in nodes:
+        formula = formula_of(node, context) if node in graph else None
+        if formula and node.output.dtype in FLOATS:
+            # The latest producer first: then no other has to wait for it.
+            inputs = sorted(formula.inputs, key=lambda value: -numbers.get(value.producer, -1))  # type: ignore[arg-type]
+            count += _fuse_gate(graph, context, node, formula) or any(
+                _fuse_result(graph, context, node, formula, value) for value in inputs
+            )
+    return count
+
+
+def _epilogue(formula: Formula, results: dict[Value, Expr], operands: list[Value], paired: bool) -> Epilogue | None:
+    """`formula` over the kernel's `results`; its other inputs join `operands`."""
+    operands = list(dict.fromkeys([*operands, *(value for value in formula.inputs if value not in results)]))
+    leaves = {value: Expr.input(2 + index) for index, value in enumerate(operands)} | results
+    steps = Expr.from_steps(formula.steps, [leaves[value] for value in formula.inputs]).steps()
+    is_small = len(operands) <= MAX_EPILOGUE_OPERANDS and fits(steps, 2 + len(operands))
+    return Epilogue(steps, tuple(operands), paired) if is_small else None
+
+
+def _fuse_result(graph: Graph, context: PassContext, node: Node, formula: Formula, value: Value) -> bool:
+    if graph.sole_user(value) is not node or value.shape != node.output.shape:
+        return False
+    source, reshapes = value, []
+    while (step := source.made_by(*_RESHAPES)) and graph.sole_user(step.args[0]) is step:
+        source = step.args[0]
+        reshapes.append(step)
+    producer = source.producer
+    impl = producer and context.impl(producer)
+    if not producer or not impl or not impl.takes_epilogue or len(producer.outputs) != 1 or source.dtype not in FLOATS:
+        return False
+    views: list[Node] = []
+    if source.shape != value.shape:
+        reshaped = [item if item is value else _as_shape_of(source, value, item, views) for item in formula.inputs]
+        if any(item is None for item in reshaped) or any(context.refusal(view) for view in views):
+            return False
+        formula = Formula(formula.steps, tuple(reshaped))  # type: ignore[arg-type]
+    steps, operands, paired = producer.epilogue or Epilogue(Expr.input(0).steps())
+    so_far = (
+        Expr.from_steps(steps, [Expr.input(i) for i in range(2 + len(operands))])
+        if producer.epilogue
+        else Expr.input(0)
+    )
+    epilogue = _epilogue(formula, {value: so_far.rounded(source.dtype)}, list(operands), paired)
+    result = source.like(dtype=node.output.dtype)
+    fused = Node(producer.op, producer.args, (result,), producer.norm, epilogue, producer.scope)
+    if not epilogue or not context.impl(fused):
+        return False
+    for new in (*views, fused):
+        graph.insert(new)
+    for step in reversed(reshapes):
+        result = graph.add(step.op, (result, *step.args[1:]), step.output.like(dtype=result.dtype))
+    graph.replace(node.output, result)
+    graph.remove(node)
+    return True
+
+
+def _as_shape_of(source: Value, value: Value, operand: Value, views: list[Node]) -> Value | None:
+    """An operand of `value`, made to broadcast against `source`, of which `value` is a reshape."""
+    same_rows = bool(source.rank) and source.shape[-1:] == value.shape[-1:]
+    if operand.rank == 0 or (operand.rank == 1 and same_rows):
+        return operand
+    sizes: list[Any] = [size if isinstance(size, int) else -1 for size in source.shape]
+    if operand.shape != value.shape or sizes.count(-1) > 1 or 0 in sizes:
+        return None
+    views.append(Node(_VIEW, (operand, tuple(sizes)), (operand.like(shape=source.shape),)))
+    return views[-1].output
+
+
+def _fuse_gate(graph: Graph, context: PassContext, node: Node, formula: Formula) -> bool:
+    """A formula of both halves of a projection: interleave their rows, so that one thread holds a pair."""
+    for value in formula.inputs:
+        cut = value.made_by(SLICE)
+        whole = cut.args[0] if cut else value
+        producer = whole.producer
+        if not cut or not producer or not (positions := feature_args(producer, context)) or graph.leaves(whole):
+            continue
+        half = whole.shape[-1] // 2
+        parts = {
+            user.args[2] or 0: user.output
+            for user in whole.users
+            if user.op == SLICE and user.args[1] in (-1, whole.rank - 1) and user.args[4] == 1
+            if user.output.shape == node.output.shape == (*whole.shape[:-1], half)
+            and graph.sole_user(user.output) is node
+        }
+        if len(whole.users) != 2 or parts.keys() != {0, half} or whole.shape[-1] % 2 or whole.dtype not in FLOATS:
+            continue
+        results = {parts[start]: Expr.input(index).rounded(whole.dtype) for index, start in enumerate((0, half))}
+        epilogue = _epilogue(formula, results, [], paired=True)
+        if not epilogue or not context.impl(Node(producer.op, producer.args, node.outputs, producer.norm, epilogue)):
+            continue
+        rows = np.arange(2 * half).reshape(2, half).T.reshape(-1)
+        args = [
+            Value.constant(arg.data[rows], arg.name, arg.dtype) if at in positions and arg is not None else arg
+            for at, arg in enumerate(producer.args)
+        ]
+        graph.edit(node, op=producer.op, args=args, norm=producer.norm, epilogue=epilogue)
+        for part in parts.values():
+            graph.remove(part.producer)
+        producer.args = ()  # frees the old weights now, not when the pass ends
+        return True
+    return False

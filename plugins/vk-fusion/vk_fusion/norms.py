@@ -1,0 +1,75 @@
+"""RMS norms: as one op, vk.rms_norm(x, weight, eps), and as the prologue of the projection that follows."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from vkcore.plugin import Call, Graph, Match, Node, Norm, PassContext, Pattern, Tensor, Value
+
+RMS_NORM = "vk.rms_norm"
+_EPS = 0.00123  # stands for any number
+
+
+def _by_power(x: Any, eps: float) -> Any:
+    return x * (x.pow(2).mean(-1, keepdim=True) + eps).rsqrt()
+
+
+def _by_product(x: Any, eps: float) -> Any:
+    return x * ((x * x).mean(-1, keepdim=True) + eps).rsqrt()
+
+
+def _by_division(x: Any, eps: float) -> Any:
+    return x / (x.pow(2).mean(-1, keepdim=True) + eps).sqrt()
+
+
+def _built_in(x: Any, eps: float) -> Any:
+    import torch
+
+    return torch.nn.functional.rms_norm(x, x.shape[-1:], eps=eps)
+
+
+def _weighted(norm: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, weight, eps: norm(x, eps) * weight
+
+
+_FORMS = {"power": _by_power, "product": _by_product, "division": _by_division, "built-in": _built_in}
+_WEIGHTED = {name: _weighted(form) for name, form in _FORMS.items()}
+
+
+def patterns() -> Iterator[Pattern]:
+    for name, form in _FORMS.items():
+        yield Pattern("rms-norm", _WEIGHTED[name], [(2, 3, 8), (8,), _EPS], RMS_NORM, check=_check_weight)
+        yield Pattern(
+            "rms-norm",
+            form,
+            [(2, 3, 8), _EPS],
+            _unweighted,
+            check=lambda match: None if match["x"].rank else "x has no axis",
+        )
+
+
+def _check_weight(match: Match) -> str | None:
+    x = match["x"]
+    return (
+        None if x.rank and match["weight"].shape == x.shape[-1:] else "the weight is not a vector along the last axis"
+    )
+
+
+def _unweighted(match: Match) -> Value:
+    return match.emit(RMS_NORM, [match["x"], None, match["eps"]])
+
+
+def build_norm(call: Call, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    return call.normalized(x, Norm(weight, eps), call.dtypes[0])
+
+
+def fold_into_projections(graph: Graph, context: PassContext) -> int:
+    count = 0
+    for norm in graph.find(RMS_NORM):
+        x, weight, eps = norm.args
+        user = graph.sole_user(norm.output)
+        if user and not user.norm and user.args[0] is norm.output and user.inputs.count(norm.output) == 1:
+            fused = Node(user.op, (x, *user.args[1:]), user.outputs, Norm(weight, eps), user.epilogue)
+            if context.impl(fused):
+                graph.edit(user, args=fused.args, norm=fused.norm)
+                count += 1
+    return count

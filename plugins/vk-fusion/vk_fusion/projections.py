@@ -1,0 +1,58 @@
+"""Projections of one input, such as Q, K and V, as one wider projection."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from vkcore.plugin import Graph, Node, PassContext, Value
+
+SLICE = "aten.slice.Tensor"
+
+
+def feature_args(node: Node, context: PassContext) -> Collection[int]:
+    """Positions of a projection's per-feature arguments, if they are constants that it alone uses; else none."""
+    impl = context.impl(node)
+    if not impl or not impl.feature_args or node.epilogue or len(node.outputs) != 1 or not node.output.rank:
+        return ()
+    given = [node.args[at] for at in impl.feature_args if node.args[at] is not None]
+    is_own = all(
+        arg.is_constant and len(arg.users) == 1 and arg.rank and arg.shape[0] == node.output.shape[-1] for arg in given
+    )
+    return impl.feature_args if is_own and node.args[0].shape[:-1] == node.output.shape[:-1] else ()
+
+
+def merge_projections(graph: Graph, context: PassContext) -> int:
+    families: dict[Any, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if positions := feature_args(node, context):
+            kinds = tuple(
+                (arg.dtype, arg.data.dtype, arg.shape[1:]) if at in positions and arg is not None else arg
+                for at, arg in enumerate(node.args)
+            )
+            families[node.op, tuple(positions), kinds, node.norm, node.output.dtype].append(node)
+    count = 0
+    while families:  # popped, so that each family's old weights are freed at once
+        (_, positions, *_), nodes = families.popitem()
+        count += len(nodes) > 1 and _merge(graph, context, nodes, positions)
+    return count
+
+
+def _merge(graph: Graph, context: PassContext, nodes: list[Node], positions: Collection[int]) -> bool:
+    first = nodes[0]
+    widths = [node.output.shape[-1] for node in nodes]
+    whole = first.output.like(shape=(*first.output.shape[:-1], sum(widths)))  # type: ignore[arg-type]
+    if not context.impl(Node(SLICE, (whole, -1, 0, widths[0], 1), first.outputs)):
+        return False
+    args = list(first.args)
+    for at in positions:
+        if args[at] is not None:
+            rows = np.concatenate([node.args[at].data for node in nodes])
+            args[at] = Value.constant(rows, f"{args[at].name}+{len(nodes) - 1}", args[at].dtype)
+    graph.insert(Node(first.op, tuple(args), (whole,), first.norm, scope=first.scope.rpartition(".")[0]))
+    start: Any = 0
+    for node, width in zip(nodes, widths, strict=True):
+        graph.edit(node, op=SLICE, args=(whole, -1, start, start + width, 1), norm=None)
+        start += width
+    return True

@@ -1,0 +1,60 @@
+"""The pass behind quantize="int4"."""
+
+from typing import Any
+
+import numpy as np
+
+from vk_linear4bit.kernels import EMBEDDING, LINEAR
+from vk_linear4bit.packing import check_group_size, quantize
+from vkcore.plugin import FLOATS, Graph, Node, PassContext, Value, VkcoreError
+
+# The op -> its 4-bit form, and which of its arguments is the weight.
+_LAYERS = {"aten.linear.default": (LINEAR, 1), "aten.embedding.default": (EMBEDDING, 0)}
+
+
+def quantize_layers(graph: Graph, context: PassContext) -> int:
+    mode, group_size = context.options["quantize"], context.options["group_size"]
+    if mode not in (None, "none", "int4"):
+        raise VkcoreError(f"quantize must be 'int4' or None, not {mode!r}.")
+    check_group_size(group_size)
+    if mode != "int4":
+        return 0
+    done: dict[Any, tuple[Value, Value]] = {}  # by memory, so that a tied weight is stored once
+    layers = graph.find(*_LAYERS)
+    count = 0
+    for node in layers:
+        weight = node.args[_LAYERS[node.op][1]]
+        if reason := _unfit(weight, group_size) or _replace(graph, context, node, weight, done):
+            context.note(f"{weight.name} stays float: {reason}.")
+        else:
+            count += 1
+    if not layers:
+        context.note("Nothing was quantized: the graph has no linear or embedding layer.")
+    return count
+
+
+def _unfit(weight: Value, group_size: int) -> str | None:
+    if weight.data is None or weight.mutable:
+        return "it is not a constant"
+    if weight.dtype not in FLOATS or weight.rank != 2 or weight.data.size == 0:
+        return f"it is {weight.dtype}{list(weight.shape)}, not a float matrix"
+    if weight.data.shape[1] % group_size:
+        return f"its {weight.shape[1]} columns are not whole groups of {group_size}"
+    return None
+
+
+def _replace(graph: Graph, context: PassContext, node: Node, weight: Value, done: dict[Any, Any]) -> str | None:
+    data = weight.data
+    assert data is not None
+    key = data.ctypes.data, data.shape, data.strides, data.dtype
+    if key not in done:
+        packed, scales = quantize(data, context.options["group_size"])
+        if not np.isfinite(scales).all():
+            return "it has elements that are not finite, or too large for float16 scales"
+        done[key] = Value.constant(packed, f"{weight.name}.packed"), Value.constant(scales, f"{weight.name}.scales")
+    op = _LAYERS[node.op][0]
+    args = (node.args[0], *done[key], node.args[2]) if op == LINEAR else (node.args[1], *done[key])
+    if reason := context.refusal(Node(op, args, node.outputs)):
+        return reason
+    graph.edit(node, op=op, args=args)
+    return None

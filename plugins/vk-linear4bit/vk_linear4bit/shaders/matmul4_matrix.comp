@@ -1,0 +1,35 @@
+#version 460
+#include "matrix_units.glsl"
+#include "matmul4_params.glsl"
+
+struct RawB { uvec4 words; uint scale; };
+#define B_SPAN 32u
+#define RAW_B_ZERO RawB(uvec4(0u), 0u)
+
+uvec4 fetch_a(uint batch, uint row, uint k) { return AT_32x4(x, row * (BLOCKS * 4u) + k / 8u); }
+
+RawB fetch_b(uint batch, uint col, uint k) {
+    uint block = col * BLOCKS + k / 32u;
+    return RawB(AT_32x4(packed, block), uint(AT_16(scales, block / GROUP_BLOCKS)));
+}
+
+// A nibble under the exponent bits of 1024 is 1024 + nibble; four bits higher, under those of 64, it is 64 + nibble.
+uint unpack_pair_of(uint bits, uint mask, uint unit, float offset, f16vec2 scale) {
+    precise f16vec2 levels = unpackFloat2x16((bits & mask) | unit) - float16_t(offset);
+    return packFloat2x16(levels * scale);
+}
+
+uvec4 unpack_b(RawB raw, uint part) {
+    f16vec2 scale = unpackFloat2x16(raw.scale).xx;
+    uint word = raw.words[part];
+    return uvec4(
+        unpack_pair_of(word, 0x000F000Fu, 0x64006400u, 1032.0, scale),
+        unpack_pair_of(word, 0x00F000F0u, 0x54005400u, 72.0, scale),
+        unpack_pair_of(word >> 8, 0x000F000Fu, 0x64006400u, 1032.0, scale),
+        unpack_pair_of(word >> 8, 0x00F000F0u, 0x54005400u, 72.0, scale));
+}
+#include "tiles_matrix.glsl"
+
+// x: dense halves [rows, depth]; packed and scales: a 4-bit [cols, depth]; bias: [cols] or none.
+// y = epilogue(x w' + bias).
+void main() { multiply_tile(); }
