@@ -34,6 +34,8 @@ def _matrix_shape(call: Call, rows: int, cols: int, depth: int, batch: int) -> t
     """The largest tile that still gives every compute unit work, and into how many shares to cut the depth."""
     units = call.features.compute_units
     shapes = [TileShape(128, 128, 64, 2, 4), TileShape(128, 64, 64, 4, 2), TileShape(64, 64, 64, 2, 2)]
+    if call.features.matrix_size == 8:  # as many matrices a subgroup: more take minutes to compile
+        shapes = [shape._replace(rows=shape.rows // 2, cols=shape.cols // 2, depth=32) for shape in shapes]
     shapes = [
         shape
         for shape in shapes

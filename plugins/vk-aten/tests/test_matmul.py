@@ -73,6 +73,7 @@ def test_addmm():
 
 def test_empty_and_very_deep():
     cases = operands(torch.float32, [(3, 4, 0), (0, 4, 3), (7, 0, 3), (1, 1, 300_001), (2, 3, 32_767)])
+    cases = [[tensor.abs() for tensor in case] for case in cases]  # so that no sum cancels
     assert_matches_eager(linears, [cases], plugins=PLUGINS)
 
 
