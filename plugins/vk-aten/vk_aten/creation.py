@@ -1,0 +1,65 @@
+"""Ops that make a tensor from numbers alone."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vk_aten.elementwise import as_int64, compute_integers, refuse_complex
+from vk_aten.shapes import Shape, require, same_shape
+from vk_aten.table import Table
+from vkcore.plugin import FLOATS, Call, Expr, Shader, Tensor
+
+OPS = Table()
+ARANGE = Shader(__file__, "arange")
+
+
+def fill(call: Call, value: Tensor | float, target: Tensor) -> Tensor:
+    if isinstance(value, Tensor):
+        return call.copy(value, target)
+    if target.dtype in FLOATS:
+        return call.elementwise(Expr.of("copy", value).steps(), [], target)
+    return compute_integers(call, "copy", [bool(value) if target.dtype == "bool" else value], target)
+
+
+def _given_shape(sizes: Sequence[int], *_: Any) -> Shape:
+    return tuple(sizes)
+
+
+def _full(call: Call, _: Any, value: Any, dtype: str | None = None) -> Tensor:
+    return fill(call, value, call.output())
+
+
+OPS.add("full", _given_shape, _full, live_ints=(1,), accepts=refuse_complex)
+OPS.add("full_like fill.Scalar", same_shape, _full, live_ints=(1,), accepts=refuse_complex)
+OPS.add(
+    "scalar_tensor",
+    lambda *_: (),
+    lambda call, value, dtype: fill(call, value, call.output()),
+    live_ints=(0,),
+    accepts=refuse_complex,
+)
+# Zeros, so that a result never depends on what the memory held before.
+OPS.add("empty.memory_format empty_strided", _given_shape, lambda call, *_: fill(call, 0, call.output()))
+
+
+def _arange_shape(start: Any, end: Any, step: Any, dtype: str | None) -> Shape:
+    if dtype == "int64":
+        start, end, step = int(start), int(end), int(step)
+    require(step and (end - start) * step >= 0, f"steps of {step} do not lead from {start} to {end}")
+    is_whole = all(isinstance(number, int) for number in (start, end, step))
+    return (-((start - end) // step) if is_whole else math.ceil((end - start) / step),)
+
+
+@OPS.op("arange.start_step", _arange_shape)
+def _arange(call: Call, start: float, end: float, step: float, dtype: str | None) -> None:
+    y = call.output()
+    is_whole = y.dtype not in FLOATS or all(number == as_int64(number) for number in (start, step))
+    params: dict[str, Any] = {"count": y.numel}
+    for name, number in (("start", start), ("step", step)):
+        # PyTorch steps in float64. The leading part is short, so that its multiples are exact in float32.
+        fraction, exponent = math.frexp(number)
+        leading = float(np.float32(math.ldexp(round(fraction * 256), exponent - 8)))
+        params |= {name: as_int64(number), f"{name}_leading": leading, f"{name}_rest": float(number - leading)}
+    call.dispatch(ARANGE, threads=y.numel, writes={"y": y}, params=params, constants={"IS_WHOLE": is_whole})

@@ -1,0 +1,155 @@
+"""Softmax and the norms: one dispatch where a row fits in a workgroup's registers, else reductions and a formula."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from vk_aten.creation import fill
+from vk_aten.elementwise import evaluate
+from vk_aten.reductions import Combine, moments, reduce, reduced_shape
+from vk_aten.shapes import Shape, axes_last, axis_last, power_of_two, require, same_shape
+from vk_aten.table import Table
+from vkcore.plugin import FLOATS, Call, Expr, Shader, Tensor, walk
+
+OPS = Table()
+NORMALIZE = Shader(__file__, "normalize")
+_SOFTMAX, _LOG_SOFTMAX, _STANDARDIZE = range(3)  # as in normalize.comp
+_WIDEST = 256 * 32
+Pair = Sequence[Tensor | None]
+
+
+def _normalize_rows(
+    call: Call, mode: int, x: Tensor, y: Tensor, width: int, affine: Pair, statistics: Pair, run: int, eps: float
+) -> None:
+    rows, subgroup = x.numel // width, call.features.subgroup_size
+    by_subgroup = width <= 4 * subgroup
+    lanes = subgroup if by_subgroup else min(power_of_two(-(-width // 4)), 256)
+    items = -(-width // lanes)
+    channels = max((tensor.numel for tensor in affine if tensor), default=width)
+    call.dispatch(
+        NORMALIZE,
+        threads=rows * lanes,
+        workgroup=128 if by_subgroup else lanes,
+        reads={"x": x, "weight": affine[0], "bias": affine[1]},
+        writes={"y": y, "means": statistics[0], "scales": statistics[1]},
+        params={"rows": rows, "width": width, "channels": channels, "run": run, "eps": float(eps)},
+        constants={
+            "MODE": mode,
+            "ITEMS": 4 if items <= 4 else power_of_two(items),
+            "BY_SUBGROUP": by_subgroup,
+            "BY_COLUMN": run == 1 and channels == width,
+        },
+        parts=[walk([x, y])],
+    )
+
+
+def _softmax(mode: int, call: Call, x: Tensor, axis: int, half_to_float: bool) -> None:
+    x, y = axis_last(x, axis), axis_last(call.output(), axis)
+    if x.shape[-1] <= _WIDEST:
+        return _normalize_rows(call, mode, x, y, x.shape[-1], (None, None), (None, None), 1, 0)
+    top, total = (call.empty((*x.shape[:-1], 1), "float32") for _ in range(2))
+    reduce(call, Combine.MAXIMUM, x, [x.rank - 1], top)
+    powers = evaluate(call, lambda x, top: Expr.of("exp", x - top), (x, top), call.empty(x.shape, "float32"))
+    reduce(call, Combine.SUM, powers, [x.rank - 1], total)
+    if mode == _SOFTMAX:
+        evaluate(call, lambda powers, total: powers / total, (powers, total), y)
+    else:
+        evaluate(call, lambda x, top, total: x - top - Expr.of("log", total), (x, top, total), y)
+
+
+OPS.add("_softmax", same_shape, partial(_softmax, _SOFTMAX), dtypes=FLOATS)
+OPS.add("_log_softmax", same_shape, partial(_softmax, _LOG_SOFTMAX), dtypes=FLOATS)
+
+
+def _scale(variance: Expr, eps: float) -> Expr:
+    return Expr.of("rsqrt", variance + eps)
+
+
+def _standard_score(x: Expr, mean: Expr, variance: Expr, eps: float, weight: Expr | None, bias: Expr | None) -> Expr:
+    y = (x - mean) * _scale(variance, eps)
+    y = y * weight if weight else y
+    return y + bias if bias else y
+
+
+def _standardize(call: Call, x: Tensor, y: Tensor, axes: Sequence[int], affine: Pair, run: int, eps: float) -> None:
+    """Over `axes`. `affine` broadcasts to `x`; with those axes last, each of its items serves `run` elements in turn."""
+    means, scales = (call.output(index) if call.used[index] else None for index in (1, 2))
+    width = math.prod(x.shape[axis] for axis in axes)
+    if not x.numel:
+        for statistic, value in ((means, 0.0), (scales, math.nan)):
+            if statistic:
+                fill(call, value, statistic)
+    elif width <= _WIDEST:
+        dense = [tensor and call.dense(tensor) for tensor in affine]
+        _normalize_rows(
+            call, _STANDARDIZE, axes_last(x, axes), axes_last(y, axes), width, dense, (means, scales), run, eps
+        )
+    else:
+        variance = call.empty(reduced_shape(x, axes, keepdim=True), "float32")
+        mean = moments(call, x, axes, variance)
+        evaluate(call, _standard_score, (x, mean, variance, eps, *affine), y)
+        if means:
+            call.copy(call.reshape(mean, means.shape), means)
+        if scales:
+            evaluate(call, _scale, (call.reshape(variance, scales.shape), eps), scales)
+
+
+def _require_shape(tensors: Pair, shape: Shape) -> None:
+    require(all(x is None or x.shape == shape for x in tensors), f"its parameters must have shape {list(shape)}")
+
+
+def _layer_norm_shapes(x: Tensor, sizes: Sequence[int], weight: Any, bias: Any, eps: float) -> list[Shape]:
+    require(sizes and x.shape[-len(sizes) :] == tuple(sizes), f"{list(x.shape)} does not end in {list(sizes)}")
+    _require_shape((weight, bias), tuple(sizes))
+    return [x.shape, *[x.shape[: -len(sizes)] + (1,) * len(sizes)] * 2]
+
+
+@OPS.op("native_layer_norm", _layer_norm_shapes, dtypes=FLOATS)
+def _layer_norm(call: Call, x: Tensor, sizes: Sequence[int], weight: Any, bias: Any, eps: float) -> None:
+    _standardize(call, x, call.output(), range(x.rank - len(sizes), x.rank), (weight, bias), 1, eps)
+
+
+def _group_norm_shapes(
+    x: Tensor, weight: Any, bias: Any, batch: int, channels: int, area: int, groups: int, eps: float
+) -> list[Shape]:
+    fits = groups > 0 and channels % groups == 0 and x.numel == batch * channels * area
+    require(fits, f"{list(x.shape)} is not {groups} groups of channels")
+    _require_shape((weight, bias), (channels,))
+    return [x.shape, (batch, groups), (batch, groups)]
+
+
+@OPS.op("native_group_norm", _group_norm_shapes, dtypes=FLOATS)
+def _group_norm(
+    call: Call, x: Tensor, weight: Any, bias: Any, batch: int, channels: int, area: int, groups: int, eps: float
+) -> None:
+    shape = (batch, groups, channels // groups, area)
+    affine = [tensor and call.reshape(tensor, (*shape[1:3], 1)) for tensor in (weight, bias)]
+    _standardize(call, call.reshape(x, shape), call.reshape(call.output(), shape), (2, 3), affine, area, eps)
+
+
+def _along_channels(call: Call, x: Tensor, vectors: Pair) -> list[Tensor | None]:
+    return [vector and call.reshape(vector, (x.shape[1],) + (1,) * (x.rank - 2)) for vector in vectors]
+
+
+def _batch_norm_shapes(x: Tensor, weight: Any, bias: Any, *_: Any) -> list[Shape]:
+    _require_shape((weight, bias), (x.shape[1],))
+    return [x.shape, (x.shape[1],), (x.shape[1],)]
+
+
+@OPS.op("_native_batch_norm_legit.no_stats", _batch_norm_shapes, dtypes=FLOATS)
+def _batch_norm(call: Call, x: Tensor, weight: Any, bias: Any, training: bool, momentum: float, eps: float) -> None:
+    axes = [axis for axis in range(x.rank) if axis != 1]
+    run = math.prod(x.shape[axis] for axis in axes)
+    _standardize(call, x, call.output(), axes, _along_channels(call, x, (weight, bias)), run, eps)
+
+
+def _frozen_batch_norm_shapes(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *_: Any) -> list[Shape]:
+    _require_shape((weight, bias, mean, variance), (x.shape[1],))
+    return [x.shape, (0,), (0,)]
+
+
+@OPS.op("_native_batch_norm_legit_no_training", _frozen_batch_norm_shapes, dtypes=FLOATS)
+def _frozen_batch_norm(call: Call, x: Tensor, *args: Any) -> None:
+    weight, bias, mean, variance = _along_channels(call, x, args[:4])
+    evaluate(call, _standard_score, (x, mean, variance, args[5], weight, bias))

@@ -1,0 +1,44 @@
+#version 460
+#include "vkcore.glsl"
+#include "order.glsl"
+#include "walk.glsl"
+
+layout(push_constant) uniform Params {
+    VK_HEADER; uint64_t x; uint64_t x_places; uint64_t y; uint64_t y_places; uint64_t walk;
+    uint count; uint width; uint y_width; uint run; uint merged; uint keep;
+};
+CONSTANT int X_TYPE = F32;
+CONSTANT int X_PLACES_TYPE = NONE;
+CONSTANT int Y_TYPE = F32;
+CONSTANT int Y_PLACES_TYPE = I32;
+CONSTANT bool DESCENDING = false;
+
+int64_t key_at(uint i) {
+    uint offset = walk_offset(0, i);
+    int64_t key = IS_FLOAT(X_TYPE) ? int64_t(order_key(floatBitsToUint(load_float(x, X_TYPE, offset)))) : load_int(x, X_TYPE, offset);
+    return DESCENDING ? ~key : key;
+}
+
+// x: [count / width, width], with any strides, in sorted runs of `run`. y: dense rows of `y_width`, in stably sorted
+// runs of `merged`. Only the first `keep` elements of a run are read or written.
+// y_places: like y: each element's column in x, or what dense x_places holds there.
+void main() {
+    uint i = thread_index(), row = i / width, column = i % width, rank = column % run;
+    if (i >= count || rank >= keep) return;
+    uint first = column - column % merged, end = min(first + merged, width), own = column - rank;
+    int64_t key = key_at(i);
+    for (uint start = first; start < end && rank < keep; start += run) {
+        uint low = 0u, high = start == own ? 0u : min(min(run, end - start), keep);
+        while (low < high) {
+            uint middle = (low + high) / 2u;
+            int64_t other = key_at(row * width + start + middle);
+            if (other < key || (other == key && start < own)) low = middle + 1u;
+            else high = middle;
+        }
+        rank += low;
+    }
+    if (rank >= keep) return;
+    uint target = row * y_width + first + rank;
+    copy_element(x, X_TYPE, walk_offset(0, i), y, Y_TYPE, target);
+    store_int(y_places, Y_PLACES_TYPE, target, int64_t(X_PLACES_TYPE == NONE ? column : AT_32(x_places, i)));
+}

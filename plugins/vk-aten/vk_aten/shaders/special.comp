@@ -1,0 +1,100 @@
+#version 460
+#include "vkcore.glsl"
+#include "math.glsl"
+#include "operands.glsl"
+
+layout(push_constant) uniform Params { VK_HEADER; OPERAND_PARAMS(float); };
+
+const int ASIN = 0, ACOS = 1, ATAN = 2, SINH = 3, COSH = 4, ASINH = 5, ACOSH = 6, ATANH = 7, ERFC = 8, ERFINV = 9,
+    LGAMMA = 10, DIGAMMA = 11, SIGNBIT = 12, ATAN2 = 13, COPYSIGN = 14, HYPOT = 15;
+const float PI = 3.14159265, LN2 = 0.693147181;
+
+bool is_negative(float x) { return floatBitsToInt(x) < 0; }
+
+// Vulkan allows its own atan an error of 4096 ulps.
+float angle(float rise, float run) {
+    if (is_nan(rise) || is_nan(run)) return NAN;
+    float low = min(abs(rise), abs(run)), high = max(abs(rise), abs(run));
+    float ratio = low == 0.0 ? 0.0 : low == high ? 1.0 : safe_div(low, high);
+    bool shifted = ratio > 0.41421356;
+    float t = shifted ? (ratio - 1.0) / (ratio + 1.0) : ratio, series = 0.0;
+    [[unroll]] for (int n = 17; n > 0; n -= 2) series = 1.0 / float(n) - t * t * series;
+    float result = t * series + (shifted ? PI / 4 : 0.0);
+    if (abs(rise) > abs(run)) result = PI / 2 - result;
+    return with_sign_of(is_negative(run) ? PI - result : result, rise);
+}
+
+// exp(x) / 2, which is finite a little further out than exp(x).
+float half_exp(float x) {
+    float root = safe_exp(0.5 * x);
+    precise float result = (0.5 * root) * root;
+    return result;
+}
+
+float erfc(float x) { return x < 0.5 ? 1.0 - erf(x) : vk_erfc_positive(x); }
+
+// Newton's method: on erf near zero, and on log(erfc) in the tail.
+float erfinv(float x) {
+    float size = abs(x);
+    if (!(size < 1.0)) return size == 1.0 ? with_sign_of(INFINITY, x) : NAN;
+    float target = safe_log1p(-size), root = size < 0.5 ? size * 0.886226925 : sqrt(-target);
+    for (int i = 0; i < 6; i++) {
+        float tail = erfc(root), slope = 1.12837917 * safe_exp(-root * root);
+        root += (size < 0.5 ? size - erf(root) : (safe_log(tail) - target) * tail) / slope;
+    }
+    return with_sign_of(root, x);
+}
+
+// Both gamma functions reflect negative arguments, step small ones up past 4, and then use Stirling's series.
+float lgamma(float x) {
+    if (!is_finite(x) || (x <= 0.0 && x == floor(x))) return INFINITY;
+    if (x == 1.0 || x == 2.0) return 0.0;
+    float z = abs(x), product = 1.0;
+    for (; z < 4.0; z += 1.0) product *= z;
+    float w = 1.0 / (z * z), series = (1.0 / 12 - w * (1.0 / 360 - w * (1.0 / 1260 - w / 1680))) / z;
+    float result = (z - 0.5) * (safe_log(z) - 1.0) + 0.418938533 + series - safe_log(product);
+    return x > 0.0 ? result : safe_log(PI / abs(safe_sin(PI * (x - roundEven(x))))) - safe_log(-x) - result;
+}
+
+float digamma(float x) {
+    if (x <= 0.0 && x == floor(x)) return x == 0.0 ? -with_sign_of(INFINITY, x) : NAN;
+    float z = x < 0.0 ? 1.0 - x : x, sum = 0.0, turn = PI * (x - roundEven(x));
+    for (; z < 4.0; z += 1.0) sum += 1.0 / z;
+    float w = 1.0 / (z * z), series = w * (1.0 / 12 - w * (1.0 / 120 - w * (1.0 / 252 - w / 240)));
+    return safe_log(z) - 0.5 / z - series - sum - (x < 0.0 ? PI * safe_cos(turn) / safe_sin(turn) : 0.0);
+}
+
+float hypot(float p, float q) {
+    if (abs(p) == INFINITY || abs(q) == INFINITY) return INFINITY;
+    float high = nan_max(abs(p), abs(q)), ratio = safe_div(min(abs(p), abs(q)), high);
+    return high == 0.0 ? 0.0 : high * sqrt(1.0 + ratio * ratio);
+}
+
+float compute(float p, float q) {
+    if (OP < SIGNBIT && is_nan(p)) return NAN;
+    precise float size = abs(p), below = 1.0 - size, above = 1.0 + size, excess = p - 1.0;
+    switch (OP) {
+        case ASIN: return angle(p, safe_sqrt(below * above));
+        case ACOS: return angle(safe_sqrt(below * above), p);
+        case ATAN: return angle(p, 1.0);
+        case SINH: return with_sign_of(size > 10.0 ? half_exp(size) : 0.5 * (safe_expm1(size) - safe_expm1(-size)), p);
+        case COSH: return half_exp(size) + half_exp(-size);
+        case ASINH: return with_sign_of(size > 1e4 ? safe_log(size) + LN2 : safe_log1p(size + p * p / (1.0 + sqrt(1.0 + p * p))), p);
+        case ACOSH: return p < 1.0 ? NAN : p > 1e4 ? safe_log(p) + LN2 : safe_log1p(excess + sqrt(excess * above));
+        case ATANH: return size > 1.0 ? NAN : with_sign_of(0.5 * safe_log1p(2.0 * size / below), p);
+        case ERFC: return erfc(p);
+        case ERFINV: return erfinv(p);
+        case LGAMMA: return lgamma(p);
+        case DIGAMMA: return digamma(p);
+        case SIGNBIT: return float(is_negative(p));
+        case ATAN2: return angle(p, q);
+        case COPYSIGN: return with_sign_of(p, q);
+    }
+    return hypot(p, q);
+}
+
+// y, a, b: `count` elements of one shape, with any strides and types. y = OP(a, b), in float32.
+void main() {
+    uint i = thread_index();
+    if (i < count) store_float(y, Y_TYPE, walk_offset(0, i), compute(LOAD_A(load_float, i), LOAD_B(load_float, i)));
+}

@@ -1,0 +1,57 @@
+"""A stable merge sort, in which each element finds its own rank by binary search."""
+
+from vk_aten.shapes import Shape, at_least_1d, axis_last, require, with_size, wrap_axis
+from vk_aten.table import Table
+from vkcore.plugin import Call, Shader, Tensor, walk
+
+OPS = Table()
+MERGE = Shader(__file__, "merge")
+_FIRST_WAYS, _WAYS = 64, 8  # runs merged at once
+
+
+def sort_rows(call: Call, x: Tensor, values: Tensor, places: Tensor, descending: bool = False) -> None:
+    """Sort along the last axis into dense `values` and `places`, whose rows may be shorter."""
+    width, keep = x.shape[-1], values.shape[-1]
+    run, merged, x_places = 1, min(_FIRST_WAYS, width), None
+    while True:
+        is_last = merged == width
+        y, y_places = (values, places) if is_last else (call.empty(x.shape, x.dtype), call.empty(x.shape, "int32"))
+        call.dispatch(
+            MERGE,
+            threads=x.numel,
+            workgroup=64,
+            reads={"x": x, "x_places": x_places},
+            writes={"y": y, "y_places": y_places},
+            params={
+                "count": x.numel,
+                "width": width,
+                "y_width": y.shape[-1],
+                "run": run,
+                "merged": merged,
+                "keep": keep,
+            },
+            constants={"DESCENDING": descending},
+            parts=[walk([x])],
+        )
+        if is_last:
+            return
+        x, x_places, run, merged = y, y_places, merged, min(merged * _WAYS, width)
+
+
+def _sort(call: Call, x: Tensor, axis: int, descending: bool) -> None:
+    axis = wrap_axis(axis, x.rank)
+    order = sorted(range(x.rank), key=lambda other: other == axis)
+    values, places = (axis_last(call.output(index, order), axis) for index in range(2))
+    sort_rows(call, axis_last(x, axis), values, places, bool(descending))
+
+
+def _top_shapes(x: Tensor, count: int, axis: int, largest: bool, is_sorted: bool) -> list[Shape]:
+    axis = wrap_axis(axis, x.rank)
+    size = at_least_1d(x).shape[axis]
+    require(0 <= count <= size, f"an axis of {size} has no {count} elements to pick")
+    return [with_size(x.shape, axis, count) if x.rank else ()] * 2
+
+
+OPS.add("sort", lambda x, *_: [x.shape] * 2, _sort)
+OPS.add("sort.stable", lambda x, *_: [x.shape] * 2, lambda call, x, stable, *args: _sort(call, x, *args))
+OPS.add("topk", _top_shapes, lambda call, x, count, axis, largest, is_sorted: _sort(call, x, axis, largest))

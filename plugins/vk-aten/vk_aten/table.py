@@ -1,0 +1,30 @@
+"""Where each module of this plugin lists its ops."""
+
+from collections.abc import Callable
+from typing import Any
+
+from vkcore.plugin import OpImpl, ResizeFn
+
+Function = Callable[..., Any]
+
+
+class Table:
+    def __init__(self) -> None:
+        self.impls: list[OpImpl] = []
+        self.resizers: list[ResizeFn] = []
+
+    def add(self, names: str, resize: Function, build: Function, **options: Any) -> None:
+        """`names` are ATen overloads, separated by spaces; a bare name is the default overload."""
+        for name in names.split():
+            op = f"aten.{name}" if "." in name else f"aten.{name}.default"
+            self.impls.append(OpImpl(op, build, **options))
+            self.resizers.append(ResizeFn(op, resize))
+
+    def op(self, names: str, resize: Function, **options: Any) -> Callable[[Function], Function]:
+        """`add`, as a decorator of the builder."""
+
+        def register(build: Function) -> Function:
+            self.add(names, resize, build, **options)
+            return build
+
+        return register
