@@ -1,0 +1,30 @@
+"""The Snake activation as one dispatch, with a replaced kernel and a pass to show the other ways in."""
+
+from collections.abc import Iterator
+
+from vk_snake import fused, relu
+from vkcore.plugin import FLOATS, OpImpl, Pass, Pattern, ResizeFn, hookimpl
+
+VKCORE_API = 1
+
+
+@hookimpl
+def vk_pattern() -> Iterator[Pattern]:
+    yield Pattern("snake", fused.snake, example=[(2, 8), (8,)], replace=fused.OP)
+
+
+@hookimpl
+def vk_pass() -> Iterator[Pass]:
+    yield Pass("relu-once", relu.drop_repeats, phase="simplify", options={"keep_repeated_relu": False})
+
+
+@hookimpl
+def vk_op_impl() -> Iterator[OpImpl]:
+    yield OpImpl(fused.OP, fused.build, dtypes=FLOATS)
+    yield OpImpl(relu.OP, relu.build, name="relu", dtypes=FLOATS, priority=10)
+
+
+@hookimpl
+def vk_resize_fn() -> Iterator[ResizeFn]:
+    yield ResizeFn(fused.OP, fused.resize)
+    yield ResizeFn(relu.OP, lambda x: x.shape)

@@ -1,0 +1,78 @@
+"""Places a graph's boxes in rows, top to bottom, with lanes between them for the edges that pass a row."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from statistics import fmean
+
+_GAP, _SWEEPS = 16, 4
+
+
+@dataclass(eq=False)
+class Box:
+    width: float  # 0 for a lane
+    sources: list[Box] = field(default_factory=list)
+    row: int = 0
+    x: float = 0.0  # of its middle
+
+
+def place(boxes: list[Box]) -> list[list[Box]]:
+    """`boxes` come sources first. Afterwards each one's sources, now boxes or lanes, are in the row above it."""
+    _assign_rows(boxes)
+    rows: list[list[Box]] = [[] for _ in range(1 + max((box.row for box in boxes), default=0))]
+    lanes: dict[Box, list[Box]] = {}  # one chain of lanes serves all the readers of a box
+    for box in boxes:
+        rows[box.row].append(box)
+        for number, source in enumerate(box.sources):
+            chain = lanes.setdefault(source, [source])
+            while chain[-1].row < box.row - 1:
+                chain.append(Box(0, [chain[-1]], chain[-1].row + 1))
+                rows[chain[-1].row].append(chain[-1])
+            box.sources[number] = chain[box.row - 1 - source.row]
+    everything = [box for row in rows for box in row]
+    above, below = {box: box.sources for box in everything}, _readers(everything)
+    for sweep in range(2 * _SWEEPS + 1):
+        for row in reversed(rows) if sweep % 2 else rows:
+            _arrange(row, below if sweep % 2 else above)
+    left = min((box.x - box.width / 2 for box in everything), default=0.0)
+    for box in everything:
+        box.x -= left
+    return rows
+
+
+def _readers(boxes: list[Box]) -> dict[Box, list[Box]]:
+    readers: dict[Box, list[Box]] = {box: [] for box in boxes}
+    for box in boxes:
+        for source in box.sources:
+            readers[source].append(box)
+    return readers
+
+
+def _assign_rows(boxes: list[Box]) -> None:
+    """As early as can be; then down to just above its first reader, which keeps edges short."""
+    for box in boxes:
+        box.row = max((source.row + 1 for source in box.sources), default=0)
+    readers = _readers(boxes)
+    for box in reversed(boxes):
+        if len(readers[box]) >= len(box.sources):
+            box.row = min((reader.row - 1 for reader in readers[box]), default=box.row)
+
+
+def _arrange(row: list[Box], neighbours: dict[Box, list[Box]]) -> None:
+    """Move each box as near to the middle of its neighbours as it can get without overlapping another."""
+    wanted = {box: fmean(other.x for other in neighbours[box] or [box]) for box in row}
+    row.sort(key=wanted.__getitem__)
+    offsets, edge = {}, 0.0
+    for box in row:
+        offsets[box], edge = edge + box.width / 2, edge + box.width + _GAP
+    # Boxes that would overlap become a cluster, which moves as one.
+    clusters: list[tuple[float, list[Box]]] = []
+    for box in row:
+        shift, members = wanted[box] - offsets[box], [box]
+        while clusters and clusters[-1][0] > shift:
+            members = clusters.pop()[1] + members
+            shift = fmean(wanted[member] - offsets[member] for member in members)
+        clusters.append((shift, members))
+    for shift, members in clusters:
+        for box in members:
+            box.x = shift + offsets[box]

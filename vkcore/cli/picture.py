@@ -1,0 +1,105 @@
+"""A program's graph as SVG, coloured by plugin."""
+
+from dataclasses import dataclass
+from html import escape
+
+from vkcore.cli import layout, tensors
+from vkcore.cli.folding import Fold, fold
+from vkcore.cli.summary import label
+from vkcore.program.graph import Node, Value
+from vkcore.program.program import Program
+from vkcore.program.report import describe_type, is_cpu_op
+
+_HEIGHT, _ROW, _MARGIN = 48, 78, 28
+_TITLE_LETTER, _SMALL_LETTER, _LONGEST_LINE = 7.3, 6.1, 40  # in a monospace font of 12 and 10 pixels
+_HUES = (210, 145, 275, 38, 180, 320, 85, 240, 58, 298, 115, 195)
+_FALLBACK, _BORDER = "PyTorch, on the CPU", "input or output"
+
+
+@dataclass(eq=False)
+class _Card:
+    lines: list[str]
+    owner: str
+    tip: str
+    count: int = 1
+
+    def __post_init__(self) -> None:
+        self.lines = [
+            line if len(line) <= _LONGEST_LINE else "\u2026" + line[1 - _LONGEST_LINE :] for line in self.lines
+        ]
+        width = max(len(self.lines[0]) * _TITLE_LETTER, *(len(line) * _SMALL_LETTER for line in self.lines[1:]))
+        self.box = layout.Box(width + 20 + 24 * (self.count > 1))
+
+
+def draw(program: Program) -> tuple[str, dict[str, str]]:
+    """The picture, and its legend: the CSS colour of each owner."""
+    cards = _cards(program)
+    plugins = sorted({card.owner for card in cards} - {_FALLBACK, _BORDER})
+    colours = {plugin: f"hsl({_HUES[number % len(_HUES)]} 65% 45%)" for number, plugin in enumerate(plugins)}
+    colours |= {_FALLBACK: "hsl(0 80% 50%)"} if program.report.cpu_ops else {}
+    colours[_BORDER] = "hsl(0 0% 50%)"
+    rows = layout.place([card.box for card in cards])
+    boxes = [box for row in rows for box in row]
+    width = max((box.x + box.width / 2 for box in boxes), default=0) + 2 * _MARGIN
+    height = len(rows) * _ROW + _MARGIN
+    parts = [_edge(source, box) for box in boxes for source in box.sources]
+    parts += [_card(card, colours[card.owner]) for card in cards]
+    frame = f'width="{width:.0f}" viewBox="{-_MARGIN} {-_MARGIN} {width:.0f} {height}"'
+    return f'<svg role="img" aria-label="The graph" {frame}>\n' + "\n".join(parts) + "\n</svg>", colours
+
+
+def _cards(program: Program) -> list[_Card]:
+    cards: list[_Card] = []
+    homes: dict[Value, _Card] = {}
+
+    def add(card: _Card, reads: list[Value]) -> _Card:
+        card.box.sources = list(dict.fromkeys(homes[value].box for value in reads if value in homes))
+        cards.append(card)
+        return card
+
+    def border(kind: str, name: str, value: Value) -> _Card:
+        return _Card([name, describe_type(value), kind], _BORDER, name)
+
+    for name, value in tensors.named_inputs(program).items():
+        homes[value] = add(border("input", name, value), [])
+    for item in fold([node for node in program.graph.nodes if not _only_prepares_weights(node)]):
+        card = add(_op_card(item), item.node.inputs)
+        homes |= {value: card for member in item.members for value in member.outputs}
+    for name, value in tensors.named_outputs(program).items():
+        add(border("output", name, value), [value])
+    return cards
+
+
+def _only_prepares_weights(node: Node) -> bool:
+    return node.place == "gpu" and bool(node.inputs) and all(value.is_constant for value in node.inputs)
+
+
+def _op_card(item: Fold) -> _Card:
+    node = item.node
+    owner = _FALLBACK if is_cpu_op(node) else node.plugin or "Python"
+    types = ", ".join(map(describe_type, node.outputs))
+    reads = [f"reads {value.name}: {describe_type(value)}" for value in node.inputs]
+    tip = [f"{label(node)} ({owner})", ".".join(item.scope), node.reason, *reads, types and f"gives {types}"]
+    title = label(node).replace("aten.", "").replace(".default", "")
+    return _Card([title, types, ".".join(item.scope)], owner, "\n".join(filter(None, tip)), len(item.members))
+
+
+def _edge(source: layout.Box, target: layout.Box) -> str:
+    top, bottom = source.row * _ROW + _HEIGHT, target.row * _ROW
+    middle, through = (top + bottom) / 2, "" if target.width else f"v{_HEIGHT}"
+    start, end = round(source.x), round(target.x)
+    return f'<path d="M{start} {top}C{start} {middle} {end} {middle} {end} {bottom}{through}"/>'
+
+
+def _card(card: _Card, colour: str) -> str:
+    width = card.box.width
+    sheets = (6, 3, 0) if card.count > 1 else (0,)
+    parts = [f'<rect x="{at}" y="{at}" width="{width:.0f}" height="{_HEIGHT}" rx="6"/>' for at in sheets]
+    parts += [
+        f'<text class="{style}" x="10" y="{y}">{escape(line)}</text>'
+        for line, style, y in zip(card.lines, ("op", "small", "small"), (16, 29, 41), strict=True)
+    ]
+    if card.count > 1:
+        parts.append(f'<text class="count" x="{width - 6:.0f}" y="16">\u00d7{card.count}</text>')
+    corner = f"translate({card.box.x - width / 2:.0f} {card.box.row * _ROW})"
+    return f'<g transform="{corner}" style="--own:{colour}"><title>{escape(card.tip)}</title>{"".join(parts)}</g>'
