@@ -1,0 +1,83 @@
+#version 460
+#include "vkcore.glsl"
+#include "reduce.glsl"
+#define MORE_PARAMS uint64_t indices; float divisor;
+#include "planes.glsl"
+
+CONSTANT int INDICES_TYPE = NONE;
+CONSTANT bool MAXIMUM = true;
+CONSTANT bool ADAPTIVE = false;
+CONSTANT bool COUNTS_PADDING = false;
+CONSTANT bool TEAM = false;  // a workgroup, not a thread, makes each element
+const uint AHEAD = TEAM ? 4u : 1u;
+
+// A number that orders candidates as PyTorch does: by value and then the earliest, but the last NaN above all.
+uint64_t merit(float value, uint index) {
+    if (is_nan(value)) return 0xFFFFFFFF00000000ul | uint64_t(index);
+    uint bits = floatBitsToUint(value);
+    uint rank = bits > 0x80000000u ? ~bits : bits | 0x80000000u;
+    return uint64_t(rank) << 32 | uint64_t(~index);
+}
+
+shared uint64_t merits[TEAM ? 256u : 1u];
+
+uint64_t group_best(uint64_t own) {
+    uint t = gl_LocalInvocationID.x;
+    merits[t] = own;
+    for (uint span = WORKGROUP / 2u; span > 0u; span /= 2u) {
+        barrier();
+        if (t < span) merits[t] = max(merits[t], merits[t + span]);
+    }
+    barrier();
+    return merits[0];
+}
+
+// The largest or the mean of each window. indices: int64 like y, or none: where in its plane the largest lies.
+// A mean divides by `divisor` unless that is zero.
+void main() {
+    uint i = TEAM ? group_index() : thread_index();
+    if (i >= count) return;
+    Place place = locate(i);
+    // The part of the window within the input: `span` positions from `first`, DILATION apart.
+    uvec3 first, span, padded_span;
+    if (ADAPTIVE) {
+        u64vec3 at = u64vec3(place.at), size = u64vec3(INPUT_SIZE), parts = u64vec3(RESULT_SIZE);
+        first = uvec3(at * size / parts);
+        span = padded_span = uvec3(((at + 1ul) * size + parts - 1ul) / parts) - first;
+    } else {
+        uvec3 start = place.at * STRIDE;  // counted from the start of the padding
+        uvec3 skipped = (PADDING - min(start, PADDING) + DILATION - 1u) / DILATION;
+        uvec3 reached = min(KERNEL, (INPUT_SIZE + PADDING - start + DILATION - 1u) / DILATION);
+        first = start + skipped * DILATION - PADDING;
+        span = reached - min(skipped, reached);
+        padded_span = min(KERNEL, INPUT_SIZE + 2u * PADDING - start);
+    }
+
+    uvec3 inverse = reciprocal(span);
+    uint64_t best = 0ul;
+    float sum = 0.0;
+    uint stride = TEAM ? WORKGROUP : 1u;
+    for (uint start = TEAM ? gl_LocalInvocationID.x : 0u; start < volume(span); start += stride * AHEAD) {
+        [[unroll]] for (uint j = 0u; j < AHEAD; j++) {
+            uint tap = start + j * stride;
+            if (tap >= volume(span)) continue;
+            uvec3 source = first + unflatten(tap, span, inverse).xyz * DILATION;
+            float value = load_at(place, source);
+            if (MAXIMUM) best = max(best, merit(value, flat_index(source, INPUT_SIZE)));
+            else sum += value;
+        }
+    }
+    if (TEAM && MAXIMUM) best = group_best(best);
+    if (TEAM && !MAXIMUM) sum = group_sum(sum);
+    if (TEAM && gl_LocalInvocationID.x != 0u) return;
+
+    if (MAXIMUM) {
+        uint rank = uint(best >> 32), index = rank == 0xFFFFFFFFu ? uint(best) : ~uint(best);
+        float value = best == 0ul ? -INFINITY : uintBitsToFloat(rank >= 0x80000000u ? rank & 0x7FFFFFFFu : ~rank);
+        store_float(y, Y_TYPE, i, value);
+        if (INDICES_TYPE != NONE) store_int(indices, I64, i, int64_t(best == 0ul ? flat_index(first, INPUT_SIZE) : index));
+    } else {
+        vec3 counted = vec3(COUNTS_PADDING ? padded_span : span);
+        store_float(y, Y_TYPE, i, sum / (divisor != 0.0 ? divisor : counted.x * counted.y * counted.z));
+    }
+}

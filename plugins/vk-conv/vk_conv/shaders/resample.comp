@@ -1,0 +1,59 @@
+#version 460
+#include "vkcore.glsl"
+#define MORE_PARAMS float scale_0; float scale_1; float scale_2;
+#include "planes.glsl"
+#include "cubic.glsl"
+
+CONSTANT uint TAPS = 1;  // along each axis: 1 for nearest, 2 for linear, 4 for cubic
+CONSTANT bool CENTRED = false;  // positions stand for the middles of pixels
+CONSTANT int SMOOTHED_AXIS = -1;  // if there is one, only it is resized, by a filter that widens as the image shrinks
+
+float smoothed(Place place, float scale) {
+    const int AXIS = SMOOTHED_AXIS < 0 ? 0 : SMOOTHED_AXIS;
+    float centre = scale * (float(place.at[AXIS]) + 0.5), width = max(scale, 1.0), reach = float(TAPS / 2u) * width;
+    uint end = min(uint(centre + reach + 0.5), INPUT_SIZE[AXIS]);
+    float sum = 0.0, total = 0.0;
+    uvec3 source = place.at;
+    for (source[AXIS] = uint(max(centre - reach + 0.5, 0.0)); source[AXIS] < end; source[AXIS]++) {
+        float distance = (float(source[AXIS]) - centre + 0.5) / width;
+        float weight = TAPS == 2u ? max(1.0 - abs(distance), 0.0) : cubic(distance, -0.5);
+        sum += weight * load_at(place, source);
+        total += weight;
+    }
+    return total != 0.0 ? sum / total : sum;
+}
+
+float interpolated(Place place, vec3 scale) {
+    precise vec3 position = scale * (vec3(place.at) + (CENTRED ? 0.5 : 0.0));
+    ivec3 last = ivec3(INPUT_SIZE) - 1;
+    if (TAPS == 1u) {
+        // Floats cannot tell large positions apart, and an axis that keeps its size is copied.
+        uvec3 source = mix(uvec3(position), place.at, equal(scale, vec3(1.0)));
+        return load_at(place, min(source, uvec3(last)));
+    }
+    if (CENTRED) position -= 0.5;
+    if (TAPS == 2u) position = max(position, 0.0);
+    ivec3 below = min(ivec3(floor(position)), last);
+    vec3 fraction = clamp(position - vec3(below), 0.0, 1.0);
+    const uvec3 SPAN = uvec3(AXES > 2u ? TAPS : 1u, AXES > 1u ? TAPS : 1u, TAPS);
+    float sum = 0.0;
+    for (uint tap = 0u; tap < volume(SPAN); tap++) {
+        ivec3 offset = ivec3(unflatten_fixed(tap, SPAN)) - ivec3(SPAN - 1u) / 2;
+        float weight = 1.0;
+        [[unroll]] for (uint axis = 3u - AXES; axis < 3u; axis++) {
+            float distance = fraction[axis] - float(offset[axis]);
+            weight *= TAPS == 2u ? 1.0 - abs(distance) : cubic(distance, -0.75);
+        }
+        sum += weight * load_at(place, uvec3(clamp(below + offset, ivec3(0), last)));
+    }
+    return sum;
+}
+
+// Resizes each plane. A scale is the distance in x between neighbours in y.
+void main() {
+    uint i = thread_index();
+    if (i >= count) return;
+    vec3 scale = vec3(scale_0, scale_1, scale_2);
+    Place place = locate(i);
+    store_float(y, Y_TYPE, i, SMOOTHED_AXIS < 0 ? interpolated(place, scale) : smoothed(place, scale[max(SMOOTHED_AXIS, 0)]));
+}
