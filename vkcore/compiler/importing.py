@@ -11,6 +11,7 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
+from vkcore.compiler import control_flow, strides
 from vkcore.compiler.signatures import make_signature
 from vkcore.compiler.sizes import Sizes
 from vkcore.compiler.tracing import Traced
@@ -31,7 +32,7 @@ _SIZE_QUERIES = (
 
 
 def import_program(traced: Traced) -> tuple[Graph, Signature, Sizes]:
-    importer = _Importer(traced)
+    importer = Importer(traced)
     signature = importer.run()
     return importer.graph, signature, importer.sizes
 
@@ -52,7 +53,11 @@ def schema_args(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[
     return result
 
 
-class _Importer:
+def _attribute(node: Any) -> Any:
+    return operator.attrgetter(node.target)(node.graph.owning_module)
+
+
+class Importer:
     def __init__(self, traced: Traced) -> None:
         self.traced, self.exported = traced, traced.program
         self.graph = Graph()
@@ -129,23 +134,41 @@ class _Importer:
     def arg(self, item: Any) -> Any:
         if isinstance(item, torch.fx.Node):
             if item.op == "get_attr":
-                return Value.constant(
-                    from_torch(operator.attrgetter(item.target)(self.exported.graph_module)), item.name
-                )
+                return Value.constant(from_torch(_attribute(item)), item.name)
             return self.env[item]
         if isinstance(item, tuple | list):
             return tuple(map(self.arg, item))
         return self.arg(int(item)) if isinstance(item, np.integer) else item
+
+    def number(self, item: Any) -> Any:
+        """A size or a tuple of them, with scalars in place of the symbolic ones."""
+        if isinstance(item, tuple):
+            return tuple(map(self.number, item))
+        number = self.sizes.compute(item.node.expr, item.node.hint) if isinstance(item, torch.SymInt) else item
+        if number is None:
+            raise VkcoreError(f"The size {item} cannot be computed from the inputs' sizes. Make them static.")
+        return number
+
+    def emit(self, op: str, args: tuple[Any, ...], output: Value) -> Value:
+        return self.graph.append(Node(op, args, (output,))).output
+
+    def inline(self, attribute: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Import a subgraph in place, and return its results."""
+        graph = _attribute(attribute).graph
+        self.env.update(zip(graph.find_nodes(op="placeholder"), args, strict=True))
+        for node in graph.nodes:
+            if node.op == "call_function":
+                self.env[node] = self.call(node)
+        return self.arg(pytree.tree_leaves(graph.output_node().args[0]))
 
     def call(self, node: Any) -> Any:
         target, example = node.target, node.meta.get("val")
         if target is operator.getitem:
             return self.env[node.args[0]][node.args[1]]
         if isinstance(target, torch._ops.HigherOrderOperator):
-            raise VkcoreError(
-                f"The model uses {target.name()}, and control flow inside a graph is not supported. "
-                "Use torch.where, or compile each branch."
-            )
+            return control_flow.flatten(self, node)
+        if str(target) in (strides.AS_STRIDED, strides.AS_STRIDED_SCATTER):
+            return strides.restate(self, node, schema_args(target, node.args, node.kwargs))
         if isinstance(target, torch._ops.OpOverload):
             name, args = str(target), self.arg(schema_args(target, node.args, node.kwargs))
             examples = pytree.tree_leaves(example) if target._schema.returns else []

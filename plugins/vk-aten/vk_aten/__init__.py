@@ -7,17 +7,25 @@ from vk_aten import (
     creation,
     elementwise,
     gathering,
+    lowering,
+    masking,
     matmul,
     normalization,
     reductions,
+    scans,
     scattering,
     sorting,
     views,
 )
-from vkcore.plugin import OpImpl, Pass, ResizeFn, hookimpl
+from vkcore.plugin import Decomposition, OpImpl, Pass, ResizeFn, hookimpl
 
 VKCORE_API = 1
-_MODULES = (copying, creation, elementwise, gathering, normalization, reductions, scattering, sorting, views)
+_MODULES = (copying, creation, elementwise, gathering, masking, normalization, reductions, scans, scattering, sorting, views)
+
+
+@hookimpl
+def vk_partition_support() -> Iterator[Decomposition]:
+    yield from lowering.records()
 
 
 @hookimpl

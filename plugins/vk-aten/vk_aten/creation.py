@@ -52,9 +52,7 @@ def _arange_shape(start: Any, end: Any, step: Any, dtype: str | None) -> Shape:
     return (-((start - end) // step) if is_whole else math.ceil((end - start) / step),)
 
 
-@OPS.op("arange.start_step", _arange_shape)
-def _arange(call: Call, start: float, end: float, step: float, dtype: str | None) -> None:
-    y = call.output()
+def arange(call: Call, start: float, step: float, y: Tensor) -> Tensor:
     is_whole = y.dtype not in FLOATS or all(number == as_int64(number) for number in (start, step))
     params: dict[str, Any] = {"count": y.numel}
     for name, number in (("start", start), ("step", step)):
@@ -63,3 +61,7 @@ def _arange(call: Call, start: float, end: float, step: float, dtype: str | None
         leading = float(np.float32(math.ldexp(round(fraction * 256), exponent - 8)))
         params |= {name: as_int64(number), f"{name}_leading": leading, f"{name}_rest": float(number - leading)}
     call.dispatch(ARANGE, threads=y.numel, writes={"y": y}, params=params, constants={"IS_WHOLE": is_whole})
+    return y
+
+
+OPS.add("arange.start_step", _arange_shape, lambda call, start, end, step, _: arange(call, start, step, call.output()))

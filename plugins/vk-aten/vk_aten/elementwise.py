@@ -19,7 +19,11 @@ _INTEGER_OPS = (
     "copy add sub mul div floor_divide fmod remainder pow maximum minimum clamp where neg abs sign relu "
     "eq ne lt le gt ge bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_left_shift bitwise_right_shift gcd"
 )
-_SPECIAL_OPS = "asin acos atan sinh cosh asinh acosh atanh erfc erfinv lgamma digamma signbit atan2 copysign hypot"
+_SPECIAL_OPS = (
+    "asin, acos, atan, sinh, cosh, asinh, acosh, atanh, erfc, erfinv, lgamma, digamma, special_erfcx, special_ndtri, "
+    "i0 special_modified_bessel_i0, special_i0e, special_i1 special_modified_bessel_i1, special_i1e, "
+    "signbit, atan2, copysign.Tensor copysign.Scalar, hypot"
+)
 _INTEGER_CODES = {name: code for code, name in enumerate(_INTEGER_OPS.split())}
 _INTEGER_ALIASES = {"hardtanh": "clamp"} | dict.fromkeys(("floor", "ceil", "trunc", "round"), "copy")
 _DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
@@ -146,8 +150,8 @@ for _names, _function in formulas.COMPARISONS.items():
     _register(_names, _when_comparing_floats(_function), compares=True)
 for _names, _function in (formulas.TESTS | formulas.BITWISE).items():
     _register(_names, _when_bool(_function))
-for _name in ("bitwise_left_shift", "bitwise_right_shift"):
-    _register(f"{_name}.Tensor {_name}.Tensor_Scalar {_name}.Scalar_Tensor", None)
+for _name, _short in (("bitwise_left_shift", "__lshift__"), ("bitwise_right_shift", "__rshift__")):
+    _register(f"{_name}.Tensor {_name}.Tensor_Scalar {_name}.Scalar_Tensor {_short}.Tensor {_short}.Scalar", None)
 _register("gcd", None)
-for _code, _name in enumerate(_SPECIAL_OPS.split()):
-    OPS.add("copysign.Tensor copysign.Scalar" if _name == "copysign" else _name, _resize, partial(_special, _code))
+for _code, _names in enumerate(_SPECIAL_OPS.split(",")):
+    OPS.add(_names, _resize, partial(_special, _code))

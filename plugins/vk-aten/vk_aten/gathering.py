@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from vk_aten.selection import Selection
+from vk_aten.selection import Selection, has_mask
 from vk_aten.shapes import Shape, at_least_1d, require, wrap_axis
 from vk_aten.table import Table
 from vkcore.plugin import Call, Node, Tensor
 
 OPS = Table()
-MASK_DTYPES = ("bool", "uint8")
 
 
 def _reader(select: Callable[..., Selection]) -> Callable[..., Tensor]:
@@ -36,8 +35,7 @@ def _gathered_shape(x: Tensor, axis: int, index: Tensor, sparse_grad: bool) -> S
 
 
 def _refuse_masks(node: Node) -> str | None:
-    has_mask = any(index is not None and index.dtype in MASK_DTYPES for index in node.args[1])
-    return "with a mask, the result's shape depends on data" if has_mask else None
+    return "with a mask, the result's shape depends on data" if has_mask(node.args[1]) else None
 
 
 OPS.add("embedding", lambda *args: _rows(*args).shape, _reader(_rows), half_args=(0,))

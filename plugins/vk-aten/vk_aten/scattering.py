@@ -10,13 +10,13 @@ from typing import Any
 from vk_aten.copying import fit_source
 from vk_aten.creation import fill
 from vk_aten.elementwise import compute_integers, evaluate, refuse_complex
-from vk_aten.gathering import MASK_DTYPES
+from vk_aten.masking import put_masked, refuse_counted_masks, spread_masked
 from vk_aten.reductions import Combine, wide_dtype
-from vk_aten.selection import Selection
+from vk_aten.selection import Selection, has_mask
 from vk_aten.shapes import Shape, at_least_1d, require
 from vk_aten.sorting import sort_rows
 from vk_aten.table import Table
-from vkcore.plugin import FLOATS, Call, Node, Shader, Tensor, walk
+from vkcore.plugin import FLOATS, Call, Shader, Tensor, walk
 
 OPS = Table()
 SCATTER = Shader(__file__, "scatter")
@@ -71,17 +71,17 @@ def write(call: Call, selection: Selection, values: Tensor, op: Combine, include
 
 
 def _put_shape(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Shape:
-    fit_source(values, Selection.by_indices(x, indices).shape)
+    if has_mask(indices):
+        spread_masked(x, indices, values)
+    else:
+        fit_source(values, Selection.by_indices(x, indices).shape)
     return x.shape
 
 
-def _refuse_masks(node: Node) -> str | None:
-    has_mask = any(index is not None and index.dtype in MASK_DTYPES for index in node.args[1])
-    return "how many elements the mask picks depends on data" if has_mask else None
-
-
-@OPS.op("index_put", _put_shape, accepts=_refuse_masks)
+@OPS.op("index_put", _put_shape, accepts=refuse_counted_masks)
 def _index_put(call: Call, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
+    if has_mask(indices):
+        return put_masked(call, x, indices, values, accumulate)
     selection = Selection.by_indices(call.updated(x), indices)
     write(call, selection, fit_source(values, selection.shape), Combine.SUM if accumulate else Combine.REPLACE)
     return selection.source

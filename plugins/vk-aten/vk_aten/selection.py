@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from vk_aten.shapes import Shape, at_least_1d, broadcast, require, with_size, wrap_axis
-from vkcore.plugin import Call, Shader, Tensor, walk
+from vkcore.plugin import Call, Shader, Tensor, Value, walk
 
 LOOKUP = Shader(__file__, "lookup")
 _MOST_INDICES = 3  # in one dispatch
@@ -100,6 +100,10 @@ class Selection:
             fault=f"index {{}} is out of range{limit}",
         )
         return y
+
+
+def has_mask(indices: Sequence[Tensor | Value | None]) -> bool:
+    return any(index is not None and index.dtype in ("bool", "uint8") for index in indices)
 
 
 def _checked(index: Tensor) -> Tensor:

@@ -1,11 +1,15 @@
-"""A stable merge sort, in which each element finds its own rank by binary search."""
+"""A stable merge sort, in which each element finds its own rank by binary search; and that search alone."""
 
+from typing import Any
+
+from vk_aten.promotion import common_dtype
+from vk_aten.selection import Selection
 from vk_aten.shapes import Shape, at_least_1d, axis_last, require, with_size, wrap_axis
 from vk_aten.table import Table
 from vkcore.plugin import Call, Shader, Tensor, walk
 
 OPS = Table()
-MERGE = Shader(__file__, "merge")
+MERGE, SEARCH = Shader(__file__, "merge"), Shader(__file__, "search")
 _FIRST_WAYS, _WAYS = 64, 8  # runs merged at once
 
 
@@ -55,3 +59,24 @@ def _top_shapes(x: Tensor, count: int, axis: int, largest: bool, is_sorted: bool
 OPS.add("sort", lambda x, *_: [x.shape] * 2, _sort)
 OPS.add("sort.stable", lambda x, *_: [x.shape] * 2, lambda call, x, stable, *args: _sort(call, x, *args))
 OPS.add("topk", _top_shapes, lambda call, x, count, axis, largest, is_sorted: _sort(call, x, axis, largest))
+
+
+def _search_shape(rows: Tensor, x: Tensor, narrow: bool, right: bool, side: str | None, sorter: Tensor | None) -> Shape:
+    fits = rows.rank == 1 or (rows.rank == x.rank > 1 and rows.shape[:-1] == x.shape[:-1])
+    require(fits and (sorter or rows).shape == rows.shape, f"{list(x.shape)} cannot be found in {list(rows.shape)}")
+    return x.shape
+
+
+@OPS.op("searchsorted.Tensor", _search_shape)
+def _search(call: Call, rows: Tensor, x: Tensor, narrow: bool, right: bool, side: str | None, sorter: Any) -> None:
+    if sorter:
+        rows = Selection.along_axis(rows, -1, sorter).read(call, call.empty(rows.shape, rows.dtype))
+    dtype = common_dtype((rows, x))
+    call.dispatch(
+        SEARCH,
+        threads=x.numel,
+        reads={"sorted": call.dense(rows, dtype), "x": call.dense(x, dtype)},
+        writes={"y": call.output()},
+        params={"width": rows.shape[-1], "share": x.numel if rows.rank == 1 else x.shape[-1], "count": x.numel},
+        constants={"RIGHT": bool(right) or side == "right"},
+    )

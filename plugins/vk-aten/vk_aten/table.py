@@ -8,15 +8,18 @@ from vkcore.plugin import OpImpl, ResizeFn
 Function = Callable[..., Any]
 
 
+def full_names(names: str) -> list[str]:
+    """`names` are ATen overloads, separated by spaces; a bare name is the default overload."""
+    return [f"aten.{name}" if "." in name else f"aten.{name}.default" for name in names.split()]
+
+
 class Table:
     def __init__(self) -> None:
         self.impls: list[OpImpl] = []
         self.resizers: list[ResizeFn] = []
 
     def add(self, names: str, resize: Function, build: Function, **options: Any) -> None:
-        """`names` are ATen overloads, separated by spaces; a bare name is the default overload."""
-        for name in names.split():
-            op = f"aten.{name}" if "." in name else f"aten.{name}.default"
+        for op in full_names(names):
             self.impls.append(OpImpl(op, build, **options))
             self.resizers.append(ResizeFn(op, resize))
 

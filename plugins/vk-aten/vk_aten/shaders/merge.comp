@@ -14,8 +14,7 @@ CONSTANT int Y_PLACES_TYPE = I32;
 CONSTANT bool DESCENDING = false;
 
 int64_t key_at(uint i) {
-    uint offset = walk_offset(0, i);
-    int64_t key = IS_FLOAT(X_TYPE) ? int64_t(order_key(floatBitsToUint(load_float(x, X_TYPE, offset)))) : load_int(x, X_TYPE, offset);
+    int64_t key = load_key(x, X_TYPE, walk_offset(0, i));
     return DESCENDING ? ~key : key;
 }
 

@@ -6,7 +6,8 @@
 layout(push_constant) uniform Params { VK_HEADER; OPERAND_PARAMS(float); };
 
 const int ASIN = 0, ACOS = 1, ATAN = 2, SINH = 3, COSH = 4, ASINH = 5, ACOSH = 6, ATANH = 7, ERFC = 8, ERFINV = 9,
-    LGAMMA = 10, DIGAMMA = 11, SIGNBIT = 12, ATAN2 = 13, COPYSIGN = 14, HYPOT = 15;
+    LGAMMA = 10, DIGAMMA = 11, ERFCX = 12, NDTRI = 13, I0 = 14, I0E = 15, I1 = 16, I1E = 17,
+    SIGNBIT = 18, ATAN2 = 19, COPYSIGN = 20, HYPOT = 21;
 const float PI = 3.14159265, LN2 = 0.693147181;
 
 bool is_negative(float x) { return floatBitsToInt(x) < 0; }
@@ -33,16 +34,38 @@ float half_exp(float x) {
 
 float erfc(float x) { return x < 0.5 ? 1.0 - erf(x) : vk_erfc_positive(x); }
 
-// Newton's method: on erf near zero, and on log(erfc) in the tail.
-float erfinv(float x) {
-    float size = abs(x);
-    if (!(size < 1.0)) return size == 1.0 ? with_sign_of(INFINITY, x) : NAN;
-    float target = safe_log1p(-size), root = size < 0.5 ? size * 0.886226925 : sqrt(-target);
+// exp(x^2) erfc(x): far out, by its asymptotic series.
+float erfcx(float x) {
+    float w = 0.5 / (x * x), series = 1.0 - w * (1.0 - 3.0 * w * (1.0 - 5.0 * w * (1.0 - 7.0 * w * (1.0 - 9.0 * w))));
+    return x > 5.0 ? safe_div(0.564189584 * series, x) : safe_exp(x * x) * erfc(x);
+}
+
+// The root of erf(root) = size, where tail = 1 - size. Newton's method: on erf near zero, on log(erfc) further out.
+float inverse_erf(float size, float tail) {
+    if (tail <= 0.0) return tail == 0.0 ? INFINITY : NAN;
+    float target = safe_log(tail), root = size < 0.5 ? size * 0.886226925 : sqrt(-target);
     for (int i = 0; i < 6; i++) {
-        float tail = erfc(root), slope = 1.12837917 * safe_exp(-root * root);
-        root += (size < 0.5 ? size - erf(root) : (safe_log(tail) - target) * tail) / slope;
+        float scaled = erfcx(root);
+        float near = (size - erf(root)) * safe_exp(root * root), far = (safe_log(scaled) - root * root - target) * scaled;
+        root += 0.886226925 * (size < 0.5 ? near : far);
     }
-    return with_sign_of(root, x);
+    return root;
+}
+
+float ndtri(float p) {
+    precise float centred = 2.0 * p - 1.0, tail = 2.0 * min(p, 1.0 - p);
+    return with_sign_of(1.41421356 * inverse_erf(abs(centred), tail), centred);
+}
+
+// exp(-x) times the modified Bessel function I of order 0 or 1, for x >= 0: its power series or its asymptotic one.
+float scaled_bessel(float order, float x) {
+    bool is_near = x < 10.0;
+    float term = is_near && order > 0.0 ? 0.5 * x : 1.0, sum = term;
+    for (float k = 1.0; k < (is_near ? 22.0 : 10.0); k += 1.0) {
+        term *= is_near ? 0.25 * x * x / (k * (k + order)) : ((k - 0.5) * (k - 0.5) - order) * 0.5 / k / x;
+        sum += term;
+    }
+    return sum * (is_near ? safe_exp(-x) : 0.398942280 * safe_rsqrt(x));
 }
 
 // Both gamma functions reflect negative arguments, step small ones up past 4, and then use Stirling's series.
@@ -83,9 +106,15 @@ float compute(float p, float q) {
         case ACOSH: return p < 1.0 ? NAN : p > 1e4 ? safe_log(p) + LN2 : safe_log1p(excess + sqrt(excess * above));
         case ATANH: return size > 1.0 ? NAN : with_sign_of(0.5 * safe_log1p(2.0 * size / below), p);
         case ERFC: return erfc(p);
-        case ERFINV: return erfinv(p);
+        case ERFINV: return with_sign_of(inverse_erf(size, below), p);
         case LGAMMA: return lgamma(p);
         case DIGAMMA: return digamma(p);
+        case ERFCX: return erfcx(p);
+        case NDTRI: return ndtri(p);
+        case I0: return safe_exp(size) * scaled_bessel(0.0, size);
+        case I0E: return scaled_bessel(0.0, size);
+        case I1: return with_sign_of(safe_exp(size) * scaled_bessel(1.0, size), p);
+        case I1E: return with_sign_of(scaled_bessel(1.0, size), p);
         case SIGNBIT: return float(is_negative(p));
         case ATAN2: return angle(p, q);
         case COPYSIGN: return with_sign_of(p, q);

@@ -1,0 +1,128 @@
+"""Ops written in terms of others. Importing this module imports torch, so it is loaded only while tracing.
+
+Each function is named after its ATen op, and returns NotImplemented to leave a call as it is.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.float() if x.is_floating_point() else x
+
+
+def addbmm(x: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    return torch.addmm(x, left.transpose(0, 1).flatten(1), right.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+def var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return torch.var(x, dim, correction=correction, keepdim=keepdim), torch.mean(x, dim, keepdim)
+
+
+def native_dropout(x: Tensor, p: float, train: bool | None) -> Any:
+    return (x.clone(), torch.ones_like(x, dtype=torch.bool)) if train is False or p == 0 else NotImplemented
+
+
+def searchsorted(rows: Tensor, x: Any, **options: Any) -> Tensor:
+    return torch.searchsorted(rows, torch.scalar_tensor(x, dtype=torch.result_type(rows, x)), **options)
+
+
+def bucketize(x: Any, boundaries: Tensor, **options: Any) -> Tensor:
+    return torch.searchsorted(boundaries, x, **options)
+
+
+def _distances(differences: Tensor, p: float) -> Tensor:
+    return torch.linalg.vector_norm(differences, p, -1) if differences.shape[-1] else differences.sum(-1)
+
+
+def _cdist_forward(one: Tensor, other: Tensor, p: float, compute_mode: int | None) -> Tensor:
+    return _distances(one.unsqueeze(-2) - other.unsqueeze(-3), p)
+
+
+def _pdist_forward(x: Tensor, p: float = 2) -> Tensor:
+    count = x.shape[0]
+    rows, pairs = torch.arange(count), torch.arange(count * (count - 1) // 2)
+    starts = rows * count - rows * (rows + 1) // 2
+    first = torch.searchsorted(starts, pairs, right=True) - 1
+    return _distances(x[first] - x[pairs - starts[first] + first + 1], p)
+
+
+def _embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> tuple[Tensor | None, ...]:
+    """The other three results serve only the backward pass."""
+    count, rows = offsets.shape[0] - include_last_offset, _widened(weight.index_select(0, indices))
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights.unsqueeze(1)
+    bags = torch.searchsorted(offsets, torch.arange(indices.shape[0]), right=True) - 1
+    bags = torch.where(indices == padding_idx, count, bags)  # a spare bag takes what belongs to none
+    result = rows.new_zeros(count + 1, weight.shape[1])
+    if mode == 2:
+        result = result.scatter_reduce(0, bags.unsqueeze(1).expand_as(rows), rows, "amax", include_self=False)
+    else:
+        result = result.index_put((bags,), rows, accumulate=True)
+    if mode == 1:
+        sizes = bags.new_zeros(count + 1).index_put((bags,), bags.new_ones(()), accumulate=True)
+        result = result / sizes.clamp(min=1).unsqueeze(1)
+    return result[:count].to(weight.dtype), None, None, None
+
+
+_embedding_bag_forward_only = _embedding_bag
+
+
+def _ranked(x: Tensor, rank: Any, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """The element at `rank` in ascending order, and its index. `rank` is a number, or a tensor that keeps `dim`."""
+    if not x.dim():
+        return x.clone(), torch.zeros_like(x, dtype=torch.int64)
+    picked = [
+        part.gather(dim, rank) if isinstance(rank, Tensor) else part.narrow(dim, rank, 1)
+        for part in torch.sort(x, dim=dim, stable=True)
+    ]
+    values, indices = (part if keepdim else part.squeeze(dim) for part in picked)
+    return values, indices
+
+
+def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return _ranked(x, k - 1, dim, keepdim)
+
+
+def _middle(x: Tensor, dim: int | None, keepdim: bool, skips_nan: bool) -> Any:
+    if dim is None:
+        return _middle(x.flatten(), 0, False, skips_nan)[0] if x.numel() else NotImplemented
+    size, numbers = x.shape[dim] if x.dim() else 1, (x == x).sum(dim, keepdim=True)
+    rank = (numbers - 1).clamp(min=0) // 2
+    return _ranked(x, rank if skips_nan else torch.where(numbers < size, numbers, rank), dim, keepdim)
+
+
+def median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    return _middle(x, dim, keepdim, skips_nan=False)
+
+
+def nanmedian(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    return _middle(x, dim, keepdim, skips_nan=True)
+
+
+def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    return x.flatten().index_put((index.flatten(),), source.flatten(), accumulate).view(x.shape)
+
+
+def index_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    shape: Sequence[int] = [-1 if axis == dim % source.dim() else 1 for axis in range(source.dim())]
+    return x.scatter_reduce(dim, index.view(shape).expand_as(source), source, reduce, include_self=include_self)
+
+
+def special_spherical_bessel_j0(x: Tensor) -> Tensor:
+    return torch.where(x == 0, 1.0, torch.where(x.isinf(), 0.0, x.sin() / x))

@@ -1,0 +1,54 @@
+"""Which ops reach the GPU by being decomposed into others."""
+
+import threading
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from vk_aten.table import full_names
+from vkcore.plugin import GPU_DTYPES, Decomposition
+
+# In decompositions.py.
+_OURS = (
+    "addbmm var_mean.correction native_dropout searchsorted.Scalar bucketize.Tensor bucketize.Scalar _cdist_forward "
+    "_pdist_forward _embedding_bag _embedding_bag_forward_only kthvalue median median.dim nanmedian nanmedian.dim put "
+    "index_reduce special_spherical_bessel_j0"
+)
+# PyTorch has these, but does not apply them when it exports.
+_PYTORCHS = (
+    "addmv dist fmax fmin lcm ldexp.Tensor linalg_vector_norm round.decimals conj_physical as_strided_copy narrow_copy "
+    "permute_copy view_copy new_empty_strided native_batch_norm _native_batch_norm_legit_functional "
+    "_batch_norm_no_update _batch_norm_with_update_functional"
+)
+_inside = threading.local()
+
+
+def _decompose(name: str, is_ours: bool, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    from vk_aten import decompositions
+
+    _, packet, overload = name.split(".")
+    op = getattr(getattr(torch.ops.aten, packet), overload)
+    function = getattr(decompositions, packet) if is_ours else torch._decomp.decomposition_table.get(op)
+    dtypes = [getattr(arg, "dtype", arg) for arg in (*args, *kwargs.values())]
+    on_gpu = all(str(d).removeprefix("torch.") in GPU_DTYPES for d in dtypes if isinstance(d, torch.dtype))
+    # What would stay on the CPU anyway is faster and more exact there in one piece.
+    if function is None or not on_gpu or getattr(_inside, "op", None) is op:
+        return NotImplemented
+    results = function(*args, **kwargs)
+    if not (isinstance(results, tuple) and any(result is None for result in results)):
+        return results
+    # A result of None comes from the op itself, which is dead code unless something reads that result.
+    _inside.op = op
+    try:
+        originals = op(*args, **kwargs)
+    finally:
+        _inside.op = None
+    return tuple(original if new is None else new for new, original in zip(results, originals, strict=True))
+
+
+def records() -> Iterator[Decomposition]:
+    for names, is_ours in ((_OURS, True), (_PYTORCHS, False)):
+        for name in full_names(names):
+            yield Decomposition(name, partial(_decompose, name, is_ours))

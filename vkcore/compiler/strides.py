@@ -1,0 +1,86 @@
+"""Restates the ops that address a tensor's storage.
+
+In the graph a tensor is its elements alone, and `as_strided` reads them in row-major order. In PyTorch it reads the
+storage beneath, which may be laid out otherwise and may hold elements that the tensor itself leaves out.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from vkcore.errors import VkcoreError
+from vkcore.program.arrays import from_torch
+from vkcore.program.graph import Value
+
+if TYPE_CHECKING:
+    from vkcore.compiler.importing import Importer
+
+AS_STRIDED, AS_STRIDED_SCATTER = "aten.as_strided.default", "aten.as_strided_scatter.default"
+_CURE = "Call .contiguous() first, or use unfold, diagonal or indexing."
+
+
+def restate(importer: Importer, node: Any, args: list[Any]) -> Value:
+    """Import a call of either op. `args` are its FX arguments in schema order."""
+    owner = _owner(args[0])
+    stored, given, result = owner.meta["val"], args[0].meta["val"], node.meta["val"]
+    order = _dense_order(stored)
+    if order is None:
+        if str(node.target) != AS_STRIDED:
+            raise VkcoreError(f"{node.target} is applied to a tensor with gaps in its storage. {_CURE}")
+        return _read_around_gaps(importer, importer.arg(owner), stored, result)
+
+    def view(source: Value, example: Any) -> Value:
+        offset = example.storage_offset() - stored.storage_offset()
+        geometry = [importer.number(item) for item in (tuple(example.shape), example.stride(), offset)]
+        return importer.emit(AS_STRIDED, (source, *geometry), importer.value(example, node.name))
+
+    source = importer.arg(owner)
+    in_order = source.like(shape=[source.shape[axis] for axis in order])
+    source = importer.emit("aten.permute.default", (source, order), in_order)
+    if str(node.target) == AS_STRIDED:
+        return view(source, result)
+    offset = args[-1].meta["val"] if isinstance(args[-1], torch.fx.Node) else args[-1]
+    offset = importer.number((given.storage_offset() if offset is None else offset) - stored.storage_offset())
+    return view(importer.emit(AS_STRIDED_SCATTER, (source, *importer.arg(args[1:-1]), offset), source.like()), given)
+
+
+def _owner(node: Any) -> Any:
+    """The node of which `node` is a view, through any number of views."""
+    while node.op == "call_function":
+        maker = node.args[0] if node.target is operator.getitem else node
+        if not getattr(maker.target, "is_view", False) or maker.args[0].meta["val"].dtype != node.meta["val"].dtype:
+            break
+        node = maker.args[0]
+    return node
+
+
+def _dense_order(example: Any) -> tuple[int, ...] | None:
+    """The axes from the outermost in memory to the innermost, if the elements lie there with no gap or overlap."""
+    order = [axis for axis, size in enumerate(example.shape) if statically_known_true(size == 1)]
+    step = 1
+    while left := [axis for axis in range(example.dim()) if axis not in order]:
+        axis = next((axis for axis in left if statically_known_true(example.stride(axis) == step)), None)
+        if axis is None:
+            return tuple(range(example.dim())) if statically_known_true(example.numel() == 0) else None
+        order.insert(0, axis)
+        step = step * example.shape[axis]
+    return tuple(order)
+
+
+def _read_around_gaps(importer: Importer, source: Value, stored: Any, result: Any) -> Value:
+    """Look up, for each element of the view, which element of `source` lies at its place."""
+    numbers = [item for x in (stored, result) for item in (*x.shape, *x.stride(), x.storage_offset())]
+    if not all(isinstance(number, int) for number in numbers):
+        raise VkcoreError(f"as_strided is applied to a dynamic tensor with gaps in its storage. {_CURE}")
+    size = stored.untyped_storage().nbytes() // stored.element_size()
+    held, wanted = (torch.arange(size).as_strided(x.shape, x.stride(), x.storage_offset()) for x in (stored, result))
+    elements = torch.full((size,), -1).index_put_((held.reshape(-1),), torch.arange(held.numel()))[wanted]
+    if (elements < 0).any():
+        raise VkcoreError(f"as_strided reads memory that is outside {source.name}. Pass the whole tensor instead.")
+    flat = importer.emit("aten.view.default", (source, (held.numel(),)), source.like(shape=[held.numel()]))
+    index = Value.constant(from_torch(elements), source.name)
+    return importer.emit("aten.index.Tensor", (flat, (index,)), source.like(shape=index.shape))
