@@ -3,10 +3,10 @@ import itertools
 import numpy as np
 import pytest
 import torch
-
-import vkcore
 from vk_llm.sampling import GREEDY, Sampling
 from vk_llm.torch_op import sample
+
+import vkcore
 from vkcore.testing import module_of
 
 

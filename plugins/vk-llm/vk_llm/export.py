@@ -12,6 +12,7 @@ from transformers import cache_utils
 
 import vkcore
 from vk_llm.decoder import DEFAULT_CHUNK, check_sizes, step_inputs
+from vk_llm.errors import failing_as
 from vk_llm.sampling import GREEDY, SETTINGS_SIZE
 from vk_llm.torch_op import sample
 from vkcore import VkcoreError
@@ -70,13 +71,12 @@ class _Step(torch.nn.Module):
 def _probe(model: Any) -> tuple[int, list[Any]]:
     """The vocabulary's size and the cache's layers, from one token: configs have no common way to state shapes."""
     name = type(model).__name__
-    try:
-        with torch.no_grad():
-            result = model(input_ids=torch.zeros((1, 1), dtype=torch.int64), use_cache=True)
+    with (
+        failing_as(f"{name} does not run", "Give a causal language model with its weights on the CPU."),
+        torch.no_grad(),
+    ):
+        result = model(input_ids=torch.zeros((1, 1), dtype=torch.int64), use_cache=True)
         vocabulary = result.logits.shape[-1]
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise VkcoreError(f"{name} does not run as a causal language model on the CPU: {cause}") from error
     cache = next((item for item in result.values() if isinstance(item, cache_utils.Cache)), None)
     layers = getattr(cache, "layers", [])
     if not layers or not all(type(layer) in _PLAIN_LAYERS or type(layer).__name__ == "DummyLayer" for layer in layers):

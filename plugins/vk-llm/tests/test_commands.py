@@ -1,0 +1,235 @@
+import http.server
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+from vk_llm import building
+from vk_llm.commands import Quantize, chat, generate
+
+from vkcore import VkcoreError
+
+COMMAND = [sys.executable, "-m", "vkcore.cli", "generate"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, llama, tokenizer):
+    path = tmp_path_factory.mktemp("model")
+    llama.save_pretrained(path)
+    tokenizer.save_pretrained(path)
+    return str(path)
+
+
+@pytest.fixture
+def copied(folder, tmp_path):
+    return Path(shutil.copytree(folder, tmp_path / "model"))
+
+
+@pytest.fixture(autouse=True)
+def own_cache(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("VKCORE_CHECK", "0")
+    monkeypatch.setenv("VKCORE_CACHE", str(tmp_path_factory.getbasetemp() / "compiled"))
+
+
+@pytest.fixture
+def expected(tokenizer, eager_greedy):
+    def answer(*turns, count=8):
+        messages = [{"role": ("user", "assistant")[at % 2], "content": turn} for at, turn in enumerate(turns)]
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
+        return tokenizer.decode(eager_greedy(prompt, count)[0])
+
+    return answer
+
+
+@pytest.fixture
+def run(capsys):
+    def call(model, prompt="Hi", max_tokens=8, **options):
+        generate(str(model), prompt, max_tokens=max_tokens, **options)
+        return capsys.readouterr()
+
+    return call
+
+
+def feed(monkeypatch, data):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+
+
+def edit_json(path, **fields):
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def test_only_the_new_text_goes_to_stdout(run, folder, expected, tokenizer, eager_greedy):
+    result = run(folder, "Привет 世界")
+    assert result.out == expected("Привет 世界") and "tokens/s" in result.err
+    assert run(folder, raw=True).out == tokenizer.decode(eager_greedy(tokenizer("Hi").input_ids, 8)[0])
+
+
+def test_a_hit_imports_neither_torch_nor_transformers(run, folder, expected):
+    run(folder)
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], folder, "--max-tokens", "8"]
+    result = subprocess.run(command, input=b"\xef\xbb\xbfHi\r\nthere\r\n", capture_output=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.decode().splitlines()}
+    assert result.stdout.decode() == expected("Hi\nthere")
+    assert "numpy" in imported and not imported & {"torch", "transformers", "huggingface_hub"}
+
+
+def test_seed(run, folder):
+    first, again, other = (run(folder, temperature=3.0, top_k=50, top_p=0.9, seed=seed).out for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_int4_has_its_own_entry(run, folder):
+    run(folder)
+    assert len(run(folder, quantize=Quantize.int4).out) == 8
+    (small,), (large,) = (
+        Path(os.environ["VKCORE_CACHE"]).glob(f"llm/model0-{kind}-*/*.vkp") for kind in ("int4", "none")
+    )
+    assert small.stat().st_size < 0.6 * large.stat().st_size
+
+
+def test_a_full_context_keeps_the_text(run, folder, expected, capsys):
+    with pytest.raises(VkcoreError, match=r"context of 96 tokens is full.*--context"):
+        run(folder, "x" * 85, max_tokens=50)
+    assert capsys.readouterr().out == expected("x" * 85, count=4)
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"prompt": ""}, "empty"),
+        ({"prompt": " \n"}, "empty"),
+        ({"prompt": "x" * 200}, "208 tokens, but the context holds 96"),
+        ({"prompt_file": Path("other")}, "two prompts"),
+        ({"raw": True, "system": "Be brief."}, "--raw skips"),
+        ({"context": 97}, "only 96 positions"),
+        ({"temperature": -1.0}, "temperature"),
+        ({"device": "no such card"}, "No device matches"),
+    ],
+)
+def test_mistakes(run, folder, options, message):
+    with pytest.raises(VkcoreError, match=message):
+        run(folder, **options)
+
+
+def test_chat_remembers_and_reuses_its_cache(folder, expected, monkeypatch, capsys):
+    feed(monkeypatch, b"\xef\xbb\xbfHi\r\n\r\n" + b"x" * 99 + b"\nMore\n/clear\nMore\n/exit\nUnread\n")
+    chat(folder, max_tokens=8)
+    out, err = capsys.readouterr()
+    first = expected("Hi")
+    assert out.splitlines() == [first, "", expected("Hi", first, "More"), expected("More")]
+    assert "Type /clear" in err and "Prompt: 13 tokens" in err
+
+
+def test_changed_files_are_compiled_again_and_stop_tokens_end_a_reply(run, copied, expected, tokenizer):
+    text = run(copied).out
+    edit_json(copied / "generation_config.json", eos_token_id=[257, tokenizer.convert_tokens_to_ids(text[4])])
+    assert run(copied).out == expected("Hi").partition(text[4])[0]
+    assert len(list(Path(os.environ["VKCORE_CACHE"]).glob("llm/model-none-*/*.vkp"))) == 1
+
+
+@pytest.mark.parametrize("suffix, damage", [("vkp", "flip"), ("vkp", "delete"), ("entry", "truncate")])
+def test_a_damaged_entry_is_rebuilt(run, folder, expected, suffix, damage):
+    run(folder)
+    assert "Compiling" not in run(folder).err
+    (path,) = Path(os.environ["VKCORE_CACHE"]).glob(f"llm/model0-none-*/*.{suffix}")
+    content = bytearray(path.read_bytes())
+    content[-1] ^= 1
+    path.write_bytes(content[: len(content) // 2 if damage == "truncate" else None])
+    if damage == "delete":
+        path.unlink()
+    result = run(folder)
+    assert result.out == expected("Hi") and "Compiling" in result.err
+
+
+@pytest.mark.slow
+def test_two_processes_fill_one_cache(copied, expected):
+    command = [*COMMAND, copied, "Hi", "--max-tokens", "8"]
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) for _ in range(2)]
+    outs, errs = zip(*(process.communicate() for process in processes), strict=True)
+    assert outs == (expected("Hi"),) * 2 and sum("Compiling" in err for err in errs) == 1
+
+
+def test_a_cache_that_cannot_be_written(run, folder, monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("VKCORE_CACHE", str(tmp_path / "file"))
+    with pytest.raises(VkcoreError, match="Set VKCORE_CACHE"):
+        run(folder)
+
+
+@pytest.mark.parametrize(
+    "name, message",
+    [("config.json", "config.json"), ("model.safetensors", "the weights"), ("tokenizer.json", "tokenizer")],
+)
+@pytest.mark.parametrize("is_missing", [False, True])
+def test_broken_folders(run, copied, name, message, is_missing):
+    (copied / name).unlink() if is_missing else (copied / name).write_bytes((copied / name).read_bytes()[:100])
+    with pytest.raises(VkcoreError, match=message) as caught:
+        run(copied)
+    assert "\n" not in str(caught.value)
+
+
+def test_missing_weights_are_not_made_up(run, copied):
+    weights = safetensors.torch.load_file(copied / "model.safetensors")
+    safetensors.torch.save_file({key: x.clone() for key, x in weights.items() if "up_proj" not in key}, copied / "new")
+    (copied / "new").replace(copied / "model.safetensors")
+    with pytest.raises(VkcoreError, match=r"lacks weights.*up_proj"):
+        run(copied)
+
+
+@pytest.mark.parametrize("kind", ["resnet", "t5", "unheard-of"])
+def test_unsupported_architectures(run, copied, kind):
+    edit_json(copied / "config.json", model_type=kind)
+    with pytest.raises(VkcoreError, match=f"unsupported architecture.*{kind}"):
+        run(copied)
+
+
+def test_a_models_own_code_needs_the_flag(run, copied, expected, monkeypatch, tmp_path):
+    monkeypatch.setattr(building.transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    (copied / "own.py").write_text(
+        "import transformers\n"
+        f"open({str(tmp_path / 'ran')!r}, 'w').close()\n"
+        "class Config(transformers.LlamaConfig):\n    model_type = 'own'\n"
+        "class Model(transformers.LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    edit_json(copied / "config.json", model_type="own", auto_map=classes)
+    with pytest.raises(VkcoreError, match="--trust-remote-code"):
+        run(copied)
+    assert not (tmp_path / "ran").exists()
+    assert run(copied, trust_remote_code=True).out == expected("Hi") and (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("name", ["./absent", "a/b/c", "", __file__])
+def test_names_that_are_no_model(run, name):
+    with pytest.raises(VkcoreError, match="neither a folder nor a hub name"):
+        run(name)
+
+
+@pytest.mark.parametrize(
+    "code, message", [("RepoNotFound", "no folder or hub model"), ("GatedRepo", "gated"), (None, "cannot be reached")]
+)
+def test_the_hubs_failures_take_one_line(tmp_path, code, message):
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub, bind_and_activate=False) as hub:
+        hub.server_bind()
+        if code:  # otherwise the port is held, and refuses connections
+            hub.server_activate()
+            threading.Thread(target=hub.serve_forever, daemon=True).start()
+        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path), "no_proxy": "*"}
+        environment = os.environ | settings | {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        result = subprocess.run([*COMMAND, "some/model", "Hi"], env=environment, capture_output=True, text=True)
+        if code:
+            hub.shutdown()
+    assert (result.returncode, result.stdout) == (1, "")
+    assert message in result.stderr and len(result.stderr.splitlines()) == 1

@@ -1,0 +1,79 @@
+"""From a model's files to its program and codec. Only a cache miss imports this, and with it torch and Transformers."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from vk_llm import console
+from vk_llm.errors import failing_as
+from vk_llm.export import compile_decoder
+from vk_llm.text import Codec
+from vkcore import Program, VkcoreError
+
+if TYPE_CHECKING:
+    from vk_llm.store import Recipe
+
+DEFAULT_CONTEXT = 4096
+_COMPILE_OPTIONS = {"int4": {"quantize": "int4", "precision": "fp16"}, "none": {"precision": "fp32"}}
+_CHECK_FILES = "Check that the model's files are whole."
+
+
+def read_config(folder: Path, recipe: Recipe) -> Any:
+    """Refuses what cannot run, before its weights are downloaded."""
+    name = recipe.source.name
+    transformers.logging.set_verbosity_error()
+    with failing_as(f"Cannot read the config.json of {name}", "Give a model in the format of Transformers."):
+        fields = json.loads((folder / "config.json").read_bytes())
+        kind, has_code = fields.get("model_type"), "AutoModelForCausalLM" in fields.get("auto_map", {})
+    is_builtin = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if has_code and not is_builtin and not recipe.trust_remote_code:
+        raise VkcoreError(f"{name} brings its own Python code. If you trust it, pass --trust-remote-code.")
+    if not (is_builtin or has_code) or fields.get("is_encoder_decoder"):
+        raise VkcoreError(
+            f"{name} has an unsupported architecture: Transformers {transformers.__version__} knows no decoder-only "
+            f"language model of type {kind!r}. Choose another model, or upgrade Transformers."
+        )
+    with failing_as(f"Cannot read the config.json of {name}", _CHECK_FILES):
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=recipe.trust_remote_code)
+
+
+def choose_context(config: Any, asked: int | None) -> int:
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if asked and limit and asked > limit:
+        raise VkcoreError(f"This model has only {limit} positions. Give a --context of at most that.")
+    return asked or min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT)
+
+
+def build(folder: Path, config: Any, context: int, recipe: Recipe) -> tuple[Program, Codec]:
+    name, trust = recipe.source.name, recipe.trust_remote_code
+    transformers.logging.disable_progress_bar()  # not sooner, since this also hides the hub's download bars
+    with console.progress("Compiling (once for each model and options)"):
+        with failing_as(f"Cannot load the tokenizer of {name}", _CHECK_FILES):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
+        with failing_as(f"Cannot load the weights of {name}", _CHECK_FILES):
+            model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+                folder, config=config, dtype="auto", trust_remote_code=trust, output_loading_info=True
+            )
+        if missing := sorted(loading["missing_keys"]):
+            raise VkcoreError(f"{name} lacks weights of a causal language model, such as {missing[0]}. {_CHECK_FILES}")
+        codec = codec_of(tokenizer, model.generation_config.eos_token_id)
+        return compile_decoder(model, context=context, **_COMPILE_OPTIONS[recipe.quantize]), codec
+
+
+def codec_of(tokenizer: Any, end_ids: int | list[int] | None) -> Codec:
+    # Where its files are missing, Transformers makes a tokenizer that knows only special tokens.
+    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise VkcoreError("The model has no usable tokenizer. Put its tokenizer.json in the model's folder.")
+    stops = {tokenizer.eos_token_id, *(end_ids if isinstance(end_ids, list) else [end_ids])}
+    template = tokenizer.chat_template
+    return Codec(
+        tokenizer.backend_tokenizer.to_str(),
+        template.get("default") if isinstance(template, dict) else template,
+        dict(tokenizer.special_tokens_map),
+        sorted(stops - {None}),
+    )
