@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -80,7 +81,9 @@ def first_departure(
 
     expected = recorder.evaluate(bind(program.signature, program.graph.inputs, *inputs())[0])
     traced = assemble(program.signature.results, map(expected, recorder.outputs))
-    if detail := _difference(_numbers(traced), _numbers(call(copy.deepcopy(eager))), tolerance):
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # PyTorch's, about its own internals
+        eager = copy.deepcopy(eager)
+    if detail := _difference(_numbers(traced), _numbers(call(eager)), tolerance):
         return Departure("", "", "", "", detail)
 
     graph = program.graph
