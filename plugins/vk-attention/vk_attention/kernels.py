@@ -204,9 +204,9 @@ def _attend_many(call: Call, q: Tensor, k: Tensor, v: Tensor, common: Part) -> N
         shader, (rows, tile), alignment = ATTEND_MATRIX, shape, 8
         workgroup, constants = rows // size * call.features.subgroup_size, {"MATRIX": size}
     else:
-        shader, rows, tile, alignment = ATTEND, 32, 8 if max(dim, v.shape[3]) <= 256 else 4, 1
+        shader, rows, tile, alignment = ATTEND, 32, 16 if max(dim, v.shape[3]) <= 128 else 4, 4
         workgroup, constants = 4 * rows, {}
-    tensors = {name: x if x.is_aligned(alignment) else call.dense(x) for name, x in zip("qkv", (q, k, v), strict=True)}
+    tensors = {name: x if x.is_aligned(1 if x.shape[3] % 4 else alignment) else call.dense(x) for name, x in zip("qkv", (q, k, v), strict=True)}
     steps = {
         f"{name}_{axis}_step": stride
         for name, x in tensors.items()

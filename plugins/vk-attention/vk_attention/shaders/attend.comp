@@ -6,10 +6,12 @@
 const uint Q_QUADS = (DIM + 15u) / 16u, V_QUADS = (V_DIM + 15u) / 16u;
 shared vec4 k_tile[TILE * 4u * Q_QUADS], v_tile[TILE * 4u * V_QUADS];
 
+// Zero past `width`. Rows are aligned to four elements if their width is a multiple of four.
 vec4 load_quad(uint64_t x, int type, uint first, uint quad, uint width) {
-    vec4 value = vec4(0.0);
-    [[unroll]] for (uint i = 0u; i < 4u; i++) if (4u * quad + i < width) value[i] = load_float(x, type, first + 4u * quad + i);
-    return value;
+    vec4 value;
+    if (width % 4u == 0u) value = load_float4(x, type, first / 4u + min(quad, width / 4u - 1u));
+    else [[unroll]] for (uint i = 0u; i < 4u; i++) value[i] = load_float(x, type, first + min(4u * quad + i, width - 1u));
+    return mix(vec4(0.0), value, lessThan(4u * quad + uvec4(0u, 1u, 2u, 3u), uvec4(width)));
 }
 
 // q: [batch, HEADS, queries, DIM]; k: [batch, KV_HEADS, keys, DIM]; v: the same with V_DIM; last axes contiguous.
@@ -27,38 +29,39 @@ void main() {
     float top = LOWEST, total = 0.0;
     for (uint start = first_key; start < end_key; start += TILE) {
         barrier();
-        [[unroll]] for (uint turn = 0u; turn < TILE * 4u * Q_QUADS; turn += WORKGROUP) {
-            uint item = turn + t, key = min(start + item / (4u * Q_QUADS), end_key - 1u);
-            if (item < TILE * 4u * Q_QUADS) k_tile[item] = load_quad(k, K_TYPE, k_base + key * k_row_step, item % (4u * Q_QUADS), DIM);
-        }
-        [[unroll]] for (uint turn = 0u; turn < TILE * 4u * V_QUADS; turn += WORKGROUP) {
-            uint item = turn + t, key = min(start + item / (4u * V_QUADS), end_key - 1u);
-            if (item < TILE * 4u * V_QUADS) v_tile[item] = load_quad(v, V_TYPE, v_base + key * v_row_step, item % (4u * V_QUADS), V_DIM);
+        const uint K_LINE = 4u * Q_QUADS, V_LINE = 4u * V_QUADS;
+        for (uint item = t; item < TILE * max(K_LINE, V_LINE); item += WORKGROUP) {
+            uint k_key = min(start + item / K_LINE, end_key - 1u), v_key = min(start + item / V_LINE, end_key - 1u);
+            if (item < TILE * K_LINE) k_tile[item] = load_quad(k, K_TYPE, k_base + k_key * k_row_step, item % K_LINE, DIM);
+            if (item < TILE * V_LINE) v_tile[item] = load_quad(v, V_TYPE, v_base + v_key * v_row_step, item % V_LINE, V_DIM);
         }
         barrier();
-        float scores[TILE], tile_top = top;
-        [[unroll]] for (uint key = 0u; key < TILE; key++) {
+        [[dont_unroll]] for (uint first = 0u; first < TILE; first += 4u) {
             vec4 products = vec4(0.0);
-            [[unroll]] for (uint i = 0u; i < Q_QUADS; i++) products += own_q[i] * k_tile[(key * Q_QUADS + i) * 4u + lane];
-            float product = dot(products, vec4(1.0));
-            product += subgroupShuffleXor(product, 1u);
-            scores[key] = score_of(product + subgroupShuffleXor(product, 2u), row, start + key, span);
-            tile_top = max(tile_top, scores[key]);
-        }
-        float factor = weight_of(top, tile_top);
-        top = tile_top;
-        total *= factor;
-        [[unroll]] for (uint i = 0u; i < V_QUADS; i++) sums[i] *= factor;
-        [[unroll]] for (uint key = 0u; key < TILE; key++) {
-            float weight = weight_of(scores[key], top);
-            total += weight;
-            [[unroll]] for (uint i = 0u; i < V_QUADS; i++) sums[i] += weight * v_tile[(key * V_QUADS + i) * 4u + lane];
+            [[unroll]] for (uint key = 0u; key < 4u; key++)
+                [[unroll]] for (uint i = 0u; i < Q_QUADS; i++) products[key] += dot(own_q[i], k_tile[(first + key) * K_LINE + 4u * i + lane]);
+            products += subgroupShuffleXor(products, 1u);
+            products += subgroupShuffleXor(products, 2u);
+            // Each lane scores one of the four keys.
+            float score = score_of(products[lane], row, start + first + lane, span);
+            vec4 scores;
+            [[unroll]] for (uint key = 0u; key < 4u; key++) scores[key] = subgroupShuffle(score, gl_SubgroupInvocationID - lane + key);
+            float new_top = max(max(top, scores.x), max(scores.y, max(scores.z, scores.w))), factor = weight_of(top, new_top);
+            vec4 weights = exp(scores - new_top);
+            top = new_top;
+            total = total * factor + dot(weights, vec4(1.0));
+            [[unroll]] for (uint i = 0u; i < V_QUADS; i++) {
+                sums[i] *= factor;
+                [[unroll]] for (uint key = 0u; key < 4u; key++) sums[i] += weights[key] * v_tile[(first + key) * V_LINE + 4u * i + lane];
+            }
         }
     }
     if (first_query + t / 4u >= queries) return;
     uint first = ((batch * queries + query) * HEADS + head) * V_DIM;
-    [[unroll]] for (uint i = 0u; i < 4u * V_QUADS; i++) {
-        uint at = 4u * (i / 4u * 4u + lane) + i % 4u;
-        if (at < V_DIM) store_float(y, Y_TYPE, first + at, sums[i / 4u][i % 4u] * inverse_total(total));
+    [[unroll]] for (uint i = 0u; i < V_QUADS; i++) {
+        uint at = 4u * (4u * i + lane);
+        vec4 result = sums[i] * inverse_total(total);
+        if (V_DIM % 4u == 0u && at < V_DIM) store_float4(y, Y_TYPE, (first + at) / 4u, result);
+        if (V_DIM % 4u != 0u) [[dont_unroll]] for (uint j = 0u; j < 4u && at + j < V_DIM; j++) store_float(y, Y_TYPE, first + at + j, result[j]);
     }
 }

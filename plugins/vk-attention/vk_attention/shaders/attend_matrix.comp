@@ -64,14 +64,20 @@ void main() {
         }
         subgroupBarrier();
 
+        uint own = line * SCORE_PITCH + lane * 2u * OWN_OCTETS, own_key = start + lane * 8u * OWN_OCTETS;
+        bool is_plain = SOFTCAP == 0.0 && span.is_plain;
+        if (!is_plain) {
+            [[dont_unroll]] for (uint i = 0u; i < 2u * OWN_OCTETS; i++) {
+                vec4 quad = uintBitsToFloat(score_tile[own + i]);
+                [[unroll]] for (uint j = 0u; j < 4u; j++) quad[j] = score_of(quad[j], row, own_key + 4u * i + j, span);
+                score_tile[own + i] = floatBitsToUint(quad);
+            }
+        }
         vec4 scores[2u * OWN_OCTETS];
         float tile_top = top;
-        [[unroll]] for (uint i = 0u; i < 2u * OWN_OCTETS; i++) scores[i] = uintBitsToFloat(score_tile[line * SCORE_PITCH + lane * 2u * OWN_OCTETS + i]);
-        if (SOFTCAP == 0.0 && span.is_plain && start >= span.first && start + TILE <= span.end) {
-            [[unroll]] for (uint i = 0u; i < 2u * OWN_OCTETS; i++) scores[i] *= SCALE;
-        } else {
-            [[unroll]] for (uint i = 0u; i < 2u * OWN_OCTETS; i++)
-                [[unroll]] for (uint j = 0u; j < 4u; j++) scores[i][j] = score_of(scores[i][j], row, start + lane * 8u * OWN_OCTETS + 4u * i + j, span);
+        [[unroll]] for (uint i = 0u; i < 2u * OWN_OCTETS; i++) {
+            bvec4 is_seen = lessThan(own_key - span.first + 4u * i + uvec4(0u, 1u, 2u, 3u), uvec4(span.end - span.first));
+            scores[i] = mix(vec4(-INFINITY), uintBitsToFloat(score_tile[own + i]) * (is_plain ? SCALE : 1.0), is_seen);
         }
         [[unroll]] for (uint i = 0u; i < 2u * OWN_OCTETS; i++) tile_top = max(tile_top, max(max(scores[i].x, scores[i].y), max(scores[i].z, scores[i].w)));
         [[unroll]] for (uint gap = MATRIX; gap < SUBGROUP; gap *= 2u) tile_top = max(tile_top, subgroupShuffleXor(tile_top, gap));
@@ -87,9 +93,11 @@ void main() {
                 uvec4(packHalf2x16(low.xy), packHalf2x16(low.zw), packHalf2x16(high.xy), packHalf2x16(high.zw));
         }
         subgroupBarrier();
+        // Outside the branch: lavapipe treats a subgroup's barrier as the whole workgroup's.
+        [[unroll]] for (uint i = 0u; i < MATRIX / 4u; i += ROW_LANES)
+            score_tile[line * SCORE_PITCH + min(i + lane, MATRIX / 4u - 1u)] = uvec4(floatBitsToUint(factor));
+        subgroupBarrier();
         if (start > first_key && subgroupMin(factor) < 1.0) {
-            for (uint i = lane; i < MATRIX / 4u; i += ROW_LANES) score_tile[line * SCORE_PITCH + i] = uvec4(floatBitsToUint(factor));
-            subgroupBarrier();
             MatrixSum factors;
             coopMatLoad(factors, score_tile, strip * SCORE_PITCH, SCORE_PITCH, ROW_MAJOR);
             [[unroll]] for (uint i = 0u; i < STEPS; i++) sums[i] = sums[i] * factors;

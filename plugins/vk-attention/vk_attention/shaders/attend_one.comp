@@ -95,24 +95,19 @@ void main() {
 
     vec4 top = vec4(LOWEST), total = vec4(0.0), sums[OWN_HEADS];
     [[unroll]] for (uint h = 0u; h < OWN_HEADS; h++) sums[h] = vec4(0.0);
-    uint start = begin;
+    uint start = begin, last = max(end, 1u) - 1u;
     do {
-        // Every load of the tile is issued before anything waits.
+        // Every load of the tile is issued before anything waits. What the row at `slot` holds is never used.
         uvec4 raw_k[PASSES * K_LOADS * (K_TYPE == F32 ? 2u : 1u)], raw_v[V_LOADS];
         [[unroll]] for (uint i = 0u; i < PASSES * K_LOADS; i++) {
-            uint key = start + i / K_LOADS * 64u + t / 4u, octet = i % K_LOADS * 4u + t % 4u, at = (base + key * KEY_STEP) / 8u + octet;
-            bool wanted = key < end && key != slot && octet < OCTETS;
-            [[unroll]] for (uint part = 0u; part < (K_TYPE == F32 ? 2u : 1u); part++) {
-                raw_k[K_TYPE == F32 ? 2u * i + part : i] = uvec4(0u);
-                if (wanted) raw_k[K_TYPE == F32 ? 2u * i + part : i] = AT_32x4(k, K_TYPE == F32 ? 2u * at + part : at);
-            }
+            uint key = min(start + i / K_LOADS * 64u + t / 4u, last), octet = min(i % K_LOADS * 4u + t % 4u, OCTETS - 1u);
+            uint at = (base + key * KEY_STEP) / 8u + octet;
+            if (K_TYPE != F32) raw_k[i] = AT_32x4(k, at);
+            else [[unroll]] for (uint part = 0u; part < 2u; part++) raw_k[2u * i + part] = AT_32x4(k, 2u * at + part);
         }
         [[unroll]] for (uint i = 0u; i < V_LOADS; i++) {
-            uint key = start + v_lane + i * V_LANES, at = (base + key * KEY_STEP) / 4u + v_quad;
-            raw_v[i] = uvec4(0u);
-            if (key >= end || key == slot) continue;
-            if (V_TYPE == F32) raw_v[i] = AT_32x4(v, at);
-            else raw_v[i].xy = AT_32x2(v, at);
+            uint at = (base + min(start + v_lane + i * V_LANES, last) * KEY_STEP) / 4u + v_quad;
+            raw_v[i] = V_TYPE == F32 ? AT_32x4(v, at) : uvec4(AT_32x2(v, at), 0u, 0u);
         }
         if (start == begin) {
             [[unroll]] for (uint i = 0u; i < FRESH_LOADS; i++) {
@@ -130,12 +125,12 @@ void main() {
         [[unroll]] for (uint i = 0u; i < 2u * K_LOADS; i++) {
             uint quad = (i / 2u * 4u + t % 4u) * 2u + i % 2u;
             if (OCTETS % 4u != 0u && quad >= QUADS) continue;
-            vec4 queries[OWN_HEADS];
+            vec4 queries[OWN_HEADS], new_key = APPENDS ? fresh_quad(OWN_HEADS, quad) : vec4(0.0);
             [[unroll]] for (uint h = 0u; h < OWN_HEADS; h++) queries[h] = fresh_quad(h, quad);
             [[unroll]] for (uint pass = 0u; pass < PASSES; pass++) {
                 uvec4 raw = raw_k[K_TYPE == F32 ? 2u * pass * K_LOADS + i : pass * K_LOADS + i / 2u];
                 vec4 key = K_TYPE == F32 ? uintBitsToFloat(raw) : unpack_quad(K_TYPE, i % 2u == 0u ? raw.xy : raw.zw);
-                if (start + pass * 64u + t / 4u == slot) key = fresh_quad(OWN_HEADS, quad);
+                if (APPENDS) key = mix(key, new_key, bvec4(start + pass * 64u + t / 4u == slot));
                 [[unroll]] for (uint h = 0u; h < OWN_HEADS; h++) scores[pass][h] += dot(queries[h], key);
             }
         }
@@ -158,11 +153,13 @@ void main() {
         top = tile_top;
         total *= factor;
         [[unroll]] for (uint h = 0u; h < OWN_HEADS; h++) sums[h] *= factor[h];
+        vec4 new_value = APPENDS ? fresh_quad(OWN_HEADS + 1u, v_quad) : vec4(0.0);
         [[unroll]] for (uint i = 0u; i < V_LOADS; i++) {
             uint key = v_lane + i * V_LANES;
-            if (key >= TILE || start + key >= end) continue;
-            vec4 value = V_TYPE == F32 ? uintBitsToFloat(raw_v[i]) : unpack_quad(V_TYPE, raw_v[i].xy), weight = weights[key];
-            if (start + key == slot) value = fresh_quad(OWN_HEADS + 1u, v_quad);
+            if (TILE % V_LANES != 0u && key >= TILE) continue;
+            vec4 value = V_TYPE == F32 ? uintBitsToFloat(raw_v[i]) : unpack_quad(V_TYPE, raw_v[i].xy);
+            vec4 weight = weights[min(key, TILE - 1u)];
+            if (APPENDS) value = mix(value, new_value, bvec4(min(start + key, last) == slot));
             total += weight;
             [[unroll]] for (uint h = 0u; h < OWN_HEADS; h++) sums[h] += weight[h] * value;
         }
@@ -179,7 +176,7 @@ void main() {
         uint head = t / QUADS;
         vec4 sum = vec4(0.0);
         float head_total = 0.0;
-        [[unroll]] for (uint lane = 0u; lane < V_LANES; lane++) {
+        for (uint lane = 0u; lane < V_LANES; lane++) {
             sum += lane_sums[lane * OWN_HEADS * QUADS + t];
             head_total += lane_totals[lane][head];
         }
