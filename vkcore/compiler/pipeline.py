@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vkcore.compiler.canonical import canonicalize
+from vkcore.compiler.derived_bounds import drop_derived_bounds
 from vkcore.compiler.importing import import_program
 from vkcore.compiler.partitioning import partition
 from vkcore.compiler.patterns import apply_patterns
@@ -23,6 +24,7 @@ def build_program(
     traced: Traced, registry: Registry, precision: str, fallback: bool, options: Mapping[str, Any]
 ) -> Program:
     graph, signature, sizes = import_program(traced)
+    drop_derived_bounds(graph)
     context = PassContext(precision, options, registry)
     canonicalize(graph)
     rewrites = _run_phase("simplify", graph, registry, context)

@@ -90,7 +90,9 @@ def from_tables(root: Table, data: np.ndarray) -> Program:
     """Senseless tables raise ValueError, TypeError or LookupError. `data` is the data section, as bytes."""
     values = [_value(table, data) for table in root["values"]]
 
-    def arg(table: Table) -> Any:
+    def arg(table: Table | None) -> Any:
+        if table is None:
+            return None
         match Kind(table["kind"]):
             case Kind.VALUE if table["integer"] >= 0:
                 return values[table["integer"]]
@@ -110,7 +112,9 @@ def from_tables(root: Table, data: np.ndarray) -> Program:
                 return None
         raise ValueError("an argument names a value that does not exist")
 
-    def tree(table: Table) -> Tree:
+    def tree(table: Table | None) -> Tree:
+        if table is None:
+            raise ValueError("it has no signature")
         children, keys = tuple(map(tree, table["children"])), tuple(map(arg, table["keys"]))
         return Tree(table["kind"], children, keys, arg(table["content"]))
 

@@ -20,8 +20,13 @@ class Transfer:
 
     def __init__(self, device: Device, expected_bytes: int) -> None:
         self._device = device
-        self._staging = Buffer(device, min(max(expected_bytes, 1 << 16), _MAX_STAGING), mapped=True)
         self._fence = Fence(device)
+        size = min(max(expected_bytes, 1 << 16), _MAX_STAGING, device.physical.max_allocation)
+        try:
+            self._staging = Buffer(device, size, mapped=True)
+        except BaseException:
+            self._fence.close()
+            raise
         self._commands: Commands | None = None
         self._submitted: Commands | None = None
         self._used = 0
