@@ -35,6 +35,11 @@ def restate(importer: Importer, node: Any, args: list[Any]) -> Value:
 
     def view(source: Value, example: Any) -> Value:
         offset = example.storage_offset() - stored.storage_offset()
+        end = offset + sum((size - 1) * stride for size, stride in zip(example.shape, example.stride(), strict=True))
+        if statically_known_true(example.numel() > 0) and any(
+            map(statically_known_true, (offset < 0, end >= stored.numel()))
+        ):
+            raise _outside(source)
         geometry = [importer.number(item) for item in (tuple(example.shape), example.stride(), offset)]
         return importer.emit(AS_STRIDED, (source, *geometry), importer.value(example, node.name))
 
@@ -46,6 +51,10 @@ def restate(importer: Importer, node: Any, args: list[Any]) -> Value:
     offset = args[-1].meta["val"] if isinstance(args[-1], torch.fx.Node) else args[-1]
     offset = importer.number((given.storage_offset() if offset is None else offset) - stored.storage_offset())
     return view(importer.emit(AS_STRIDED_SCATTER, (source, *importer.arg(args[1:-1]), offset), source.like()), given)
+
+
+def _outside(source: Value) -> VkcoreError:
+    return VkcoreError(f"as_strided reaches memory outside the elements of {source.name}. Pass the whole tensor.")
 
 
 def _owner(node: Any) -> Any:
@@ -80,7 +89,7 @@ def _read_around_gaps(importer: Importer, source: Value, stored: Any, result: An
     held, wanted = (torch.arange(size).as_strided(x.shape, x.stride(), x.storage_offset()) for x in (stored, result))
     elements = torch.full((size,), -1).index_put_((held.reshape(-1),), torch.arange(held.numel()))[wanted]
     if (elements < 0).any():
-        raise VkcoreError(f"as_strided reads memory that is outside {source.name}. Pass the whole tensor instead.")
+        raise _outside(source)
     flat = importer.emit("aten.view.default", (source, (held.numel(),)), source.like(shape=[held.numel()]))
     index = Value.constant(from_torch(elements), source.name)
     return importer.emit("aten.index.Tensor", (flat, (index,)), source.like(shape=index.shape))

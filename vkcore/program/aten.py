@@ -33,7 +33,7 @@ def impurity(op: Any) -> str | None:
     schema = op._schema
     if schema.is_mutable:
         return "it changes its arguments"
-    is_known = _computes(op) if op.namespace in ("aten", "prims") else not _is_torchs_own(op)
+    is_known = _computes(op) if op.namespace in ("aten", "prims", "torch_nn") else not _is_torchs_own(op)
     return None if is_known else "it is not a pure tensor op"
 
 

@@ -1,14 +1,32 @@
 // Float functions that agree with PyTorch on every driver, at NaN, the infinities and far out in the tails.
 #ifndef MATH_GLSL
 #define MATH_GLSL
+#extension GL_EXT_spirv_intrinsics : require
+
+// SignedZeroInfNanPreserve for float32. Without it drivers fold x * 0 and x - x to 0, even where they are `precise`.
+spirv_execution_mode(capabilities = [4466], 4461, 32);
 
 float nan_min(float a, float b) { return is_nan(a) || is_nan(b) ? NAN : min(a, b); }
 float nan_max(float a, float b) { return is_nan(a) || is_nan(b) ? NAN : max(a, b); }
-float safe_sqrt(float x) { return x < 0.0 ? NAN : sqrt(x); }
 float safe_rsqrt(float x) { return x == 0.0 ? with_sign_of(INFINITY, x) : x < 0.0 ? NAN : x == INFINITY ? 0.0 : inversesqrt(x); }
 
+// Vulkan lets quotients and roots be a few ulps off, so 6 / 3 might round down to 1. This moves q, an estimate of
+// a / b, to the nearest float by the exact remainder of the significands. `weight` is 2 for a root, where b is q.
+float vk_nearest(float q, float a, float b, int weight) {
+    uvec3 bits = floatBitsToUint(vec3(q, a, b)), exponents = (bits >> 23) & 0xFFu, digits = (bits & 0x7FFFFFu) | 0x800000u;
+    int twice_rest = 2 * int((digits.y << ((exponents.y + 150u - exponents.x - exponents.z) & 31u)) - digits.x * digits.z);
+    int ulp = weight * int(digits.z), size = abs(twice_rest);
+    int steps = sign(twice_rest) * (int(size > ulp) + int(size > 3 * ulp) + int(size > 5 * ulp));
+    return all(lessThan(exponents - 2u, uvec3(252u))) ? uintBitsToFloat(bits.x + uint(steps)) : q;
+}
+
+float safe_sqrt(float x) { return x < 0.0 ? NAN : vk_nearest(sqrt(x), x, sqrt(x), 2); }
+
 // Vulkan promises a quotient only for divisors up to 2^126.
-float safe_div(float a, float b) { return abs(b) > 8e37 ? (a * 0.25) / (b * 0.25) : a / b; }
+float safe_div(float a, float b) {
+    precise float scale = abs(b) > 8e37 ? 0.25 : 1.0, q = (a * scale) / (b * scale);
+    return b == 0.0 ? a * with_sign_of(INFINITY, b) : vk_nearest(q, a, b, 1);  // lavapipe folds a / 0 to NaN
+}
 
 float safe_exp(float x) {
     // Reducing the argument first keeps the relative error flat; the two factors reach the ends of the range.

@@ -3,6 +3,7 @@
 Each function is named after its ATen op, and returns NotImplemented to leave a call as it is.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -126,3 +127,30 @@ def index_reduce(
 
 def special_spherical_bessel_j0(x: Tensor) -> Tensor:
     return torch.where(x == 0, 1.0, torch.where(x.isinf(), 0.0, x.sin() / x))
+
+
+def polygamma(n: int, x: Tensor) -> Any:
+    if n > 8:  # beyond, the factors leave float32's range long before their product does
+        return NotImplemented
+    if n == 0:
+        return x.digamma()
+    result = torch.special.zeta(n + 1, x.float()) * float((-1) ** (n + 1) * math.factorial(n))
+    return result.to(x.dtype) if x.is_floating_point() else result
+
+
+def _trilinear(
+    first: Tensor, second: Tensor, third: Tensor, *axes_and_unrolling: Any
+) -> Any:
+    """Only as `bilinear` calls it."""
+    if [list(axes) for axes in axes_and_unrolling[:4]] != [[1, 3], [0], [1, 2], [2, 3]]:
+        return NotImplemented
+    return (torch.matmul(first, second) * third).sum(-1).t()
+
+
+def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Any:
+    if min >= max or x.dtype != torch.float32:  # then the range depends on data
+        return NotImplemented
+    x = x.flatten()
+    places = ((x - min) * bins / (max - min)).clamp(0, bins - 1)
+    places = torch.where((x >= min) & (x <= max), places, bins).long()
+    return x.new_zeros(bins + 1).index_put((places,), x.new_ones(()), accumulate=True)[:bins]

@@ -22,7 +22,8 @@ _INTEGER_OPS = (
 _SPECIAL_OPS = (
     "asin, acos, atan, sinh, cosh, asinh, acosh, atanh, erfc, erfinv, lgamma, digamma, special_erfcx, special_ndtri, "
     "i0 special_modified_bessel_i0, special_i0e, special_i1 special_modified_bessel_i1, special_i1e, "
-    "signbit, atan2, copysign.Tensor copysign.Scalar, hypot"
+    "signbit, atan2, copysign.Tensor copysign.Scalar, hypot, "
+    "special_zeta special_zeta.self_scalar special_zeta.other_scalar"
 )
 _INTEGER_CODES = {name: code for code, name in enumerate(_INTEGER_OPS.split())}
 _INTEGER_ALIASES = {"hardtanh": "clamp"} | dict.fromkeys(("floor", "ceil", "trunc", "round"), "copy")

@@ -48,7 +48,7 @@ _POWERS: dict[float, Callable[[Expr], Expr]] = {
     0.5: partial(of, "sqrt"),
     -0.5: partial(of, "rsqrt"),
     -1: lambda x: 1 / x,
-    -2: lambda x: 1 / (x * x),
+    -2: lambda x: 1 / x / x,
 }
 
 
@@ -93,6 +93,7 @@ ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "exp2": partial(of, "pow", 2),
     "tan": lambda x: of("sin", x) / of("cos", x),
     "sign": lambda x: of("lt", 0, x) - of("lt", x, 0),
+    "angle": lambda x: of("select", of("ne", x, x), x, of("lt", x, 0) * math.pi),
     "relu": lambda x: of("max", x, 0),
     "leaky_relu": lambda x, slope: of("select", of("lt", 0, x), x, x * slope),
     "elu": _elu,

@@ -7,7 +7,7 @@ layout(push_constant) uniform Params { VK_HEADER; OPERAND_PARAMS(float); };
 
 const int ASIN = 0, ACOS = 1, ATAN = 2, SINH = 3, COSH = 4, ASINH = 5, ACOSH = 6, ATANH = 7, ERFC = 8, ERFINV = 9,
     LGAMMA = 10, DIGAMMA = 11, ERFCX = 12, NDTRI = 13, I0 = 14, I0E = 15, I1 = 16, I1E = 17,
-    SIGNBIT = 18, ATAN2 = 19, COPYSIGN = 20, HYPOT = 21;
+    SIGNBIT = 18, ATAN2 = 19, COPYSIGN = 20, HYPOT = 21, ZETA = 22;
 const float PI = 3.14159265, LN2 = 0.693147181;
 
 bool is_negative(float x) { return floatBitsToInt(x) < 0; }
@@ -87,6 +87,26 @@ float digamma(float x) {
     return safe_log(z) - 0.5 / z - series - sum - (x < 0.0 ? PI * safe_cos(turn) / safe_sin(turn) : 0.0);
 }
 
+// Hurwitz's: the sum of (q + k)^-s. Eight terms past zero, then the Euler-Maclaurin tail.
+float zeta(float s, float q) {
+    if (s == 1.0) return INFINITY;
+    if (!(s > 1.0) || is_nan(q)) return NAN;
+    if (q <= 0.0 && (q == floor(q) || s != floor(s))) return q == floor(q) ? INFINITY : NAN;
+    // Reflected, a negative q becomes three short sums: those from q's fraction either way, less what is beyond q.
+    float fraction = q - floor(q), sign = mod(s, 2.0) == 0.0 ? 1.0 : -1.0, result = 0.0;
+    vec3 starts = vec3(q < 0.0 ? fraction : q, 1.0 - fraction, 1.0 - q), weights = vec3(1.0, sign, -sign);
+    for (int part = 0; part < (q < 0.0 ? 3 : 1); part++) {
+        float z = starts[part], sum = 0.0, term = 0.0;
+        for (int k = 0; k <= 8; k++, z += float(k <= 8)) {
+            sum += term;
+            term = safe_pow(z, -s);
+        }
+        float w = 1.0 / (z * z), series = 1.0 / 12 - (s + 1.0) * (s + 2.0) * w * (1.0 / 720 - (s + 3.0) * (s + 4.0) * w / 30240);
+        result += weights[part] * (sum + safe_pow(z, 1.0 - s) / (s - 1.0) + (term == 0.0 ? 0.0 : term * (0.5 + s / z * series)));
+    }
+    return result;
+}
+
 float hypot(float p, float q) {
     if (abs(p) == INFINITY || abs(q) == INFINITY) return INFINITY;
     float high = nan_max(abs(p), abs(q)), ratio = safe_div(min(abs(p), abs(q)), high);
@@ -117,6 +137,7 @@ float compute(float p, float q) {
         case I1E: return with_sign_of(scaled_bessel(1.0, size), p);
         case SIGNBIT: return float(is_negative(p));
         case ATAN2: return angle(p, q);
+        case ZETA: return zeta(p, q);
         case COPYSIGN: return with_sign_of(p, q);
     }
     return hypot(p, q);
