@@ -104,7 +104,7 @@ def test_a_full_context_keeps_the_text(run, folder, expected, capsys):
     [
         ({"prompt": ""}, "empty"),
         ({"prompt": " \n"}, "empty"),
-        ({"prompt": "x" * 200}, "208 tokens, but the context holds 96"),
+        ({"prompt": "x" * 200}, "208 tokens; the context holds 96"),
         ({"prompt_file": Path("other")}, "two prompts"),
         ({"raw": True, "system": "Be brief."}, "--raw skips"),
         ({"context": 97}, "only 96 positions"),

@@ -75,7 +75,7 @@ def generate(
     ids = codec.encode(text) if raw else codec.encode_chat([*_opening(system), {"role": "user", "content": text}])
     if len(ids) > entry.context:
         raise VkcoreError(
-            f"The prompt has {len(ids)} tokens, but the context holds {entry.context}. Shorten it, or {_LARGER_CONTEXT}."
+            f"The prompt has {len(ids)} tokens; the context holds {entry.context}. Shorten it, or {_LARGER_CONTEXT}."
         )
     session = Session(store.load(recipe, entry, device), codec, sampling, max_tokens)
     with session.decoder.model, closing(session.reply(ids, continues=raw)) as pieces:

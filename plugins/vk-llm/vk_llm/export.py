@@ -42,9 +42,7 @@ class _Step(torch.nn.Module):
     def __init__(self, model: Any, context: int) -> None:
         super().__init__()
         self.model = model
-        parameters = inspect.signature(model.forward).parameters
-        self.cache_argument = "cache" if "cache" in parameters else "past_key_values"
-        self.options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in parameters else {})
+        self.accepted = frozenset(inspect.signature(model.forward).parameters)
         vocabulary, layers = _probe(model)
         self.layers = torch.nn.ModuleList(_LayerMemory(layer, context) for layer in layers)
         self.context = context
@@ -60,8 +58,14 @@ class _Step(torch.nn.Module):
         # The compiler folds these casts away, so no float32 copy of the checkpoint is ever made.
         tensors = chain(self.model.named_parameters(), self.model.named_buffers())
         widened = {name: x.float() for name, x in tensors if x.dtype in (torch.float16, torch.bfloat16)}
-        arguments = {"input_ids": torch.where(use_sampled, self.token, tokens), self.cache_argument: cache}
-        logits = torch.func.functional_call(self.model, widened, kwargs=arguments | self.options).logits[0, -1]
+        optional = {"position_ids": positions[None], "logits_to_keep": 1}
+        arguments = {
+            "input_ids": torch.where(use_sampled, self.token, tokens),
+            "cache" if "cache" in self.accepted else "past_key_values": cache,
+            "use_cache": True,
+            **{name: item for name, item in optional.items() if name in self.accepted},
+        }
+        logits = torch.func.functional_call(self.model, widened, kwargs=arguments).logits[0, -1]
         token = sample(logits, control[:SETTINGS_SIZE])
         self.logits.copy_(logits)
         self.token.copy_(token)
