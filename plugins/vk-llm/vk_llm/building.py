@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from vk_llm.store import Recipe
 
 DEFAULT_CONTEXT = 4096
-_COMPILE_OPTIONS = {"int4": {"quantize": "int4", "precision": "fp16"}, "none": {"precision": "fp32"}}
+_COMPILE_OPTIONS: dict[str, Any] = {"int4": {"quantize": "int4", "precision": "fp16"}, "none": {"precision": "fp32"}}
 _CHECK_FILES = "Check that the model's files are whole."
 
 

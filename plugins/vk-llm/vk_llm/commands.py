@@ -80,7 +80,7 @@ def generate(
     session = Session(store.load(recipe, entry, device), codec, sampling, max_tokens)
     with session.decoder.model, closing(session.reply(ids, continues=raw)) as pieces:
         try:
-            for piece in pieces:
+            for piece in console.with_wait_shown(pieces):
                 console.show(piece)
         except ContextFull as error:
             raise VkcoreError(f"{error} Shorten the prompt, or {_LARGER_CONTEXT}.") from error
@@ -126,7 +126,7 @@ def chat(
             question, answer, problem = {"role": "user", "content": line}, "", ""
             try:
                 with closing(session.reply(entry.codec.encode_chat([*history, question]))) as pieces:
-                    for piece in pieces:
+                    for piece in console.with_wait_shown(pieces):
                         answer += piece
                         console.show(piece)
             except ContextFull as error:

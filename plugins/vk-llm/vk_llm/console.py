@@ -40,6 +40,15 @@ def progress(label: str) -> Iterator[Callable[[int, int], None]]:
         yield lambda done, total: bars.update(task, completed=done, total=total)
 
 
+def with_wait_shown(pieces: Iterator[str]) -> Iterator[str]:
+    """On a terminal, a bar pulses until the first piece: the driver may have shaders to compile."""
+    if sys.stderr.isatty():
+        with progress("Reading the prompt"):
+            first = next(pieces, "")
+        yield first
+    yield from pieces
+
+
 def read_prompt(path: Path | None) -> str:
     """A file's text, or for None that of stdin, without its BOM and final line ends, and with LF for the others."""
     data = path.read_bytes() if path else sys.stdin.buffer.read()

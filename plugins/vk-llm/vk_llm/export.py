@@ -91,11 +91,15 @@ def _probe(model: Any) -> tuple[int, list[Any]]:
 class _LayerMemory(torch.nn.Module):
     def __init__(self, probed: Any, context: int) -> None:
         super().__init__()
-        for name in ("key", "value"):
-            if (states := getattr(probed, f"{name}s")) is not None:
-                # NumPy's zeros take no memory until they are written, which they never are on the host.
-                zeros = np.zeros((*states.shape[:2], context, states.shape[3]), np.float32)
-                self.register_buffer(f"{name}_cache", torch.from_numpy(zeros))
+        self.register_buffer("key_cache", _zeros(probed.keys, context))
+        self.register_buffer("value_cache", _zeros(probed.values, context))
+
+
+def _zeros(states: torch.Tensor | None, context: int) -> torch.Tensor | None:
+    """None for a layer that keeps nothing. NumPy's zeros take no memory until written, and the host never writes."""
+    if states is None:
+        return None
+    return torch.from_numpy(np.zeros((*states.shape[:2], context, states.shape[3]), np.float32))
 
 
 class _CacheLayer(cache_utils.CacheLayerMixin):
@@ -106,7 +110,7 @@ class _CacheLayer(cache_utils.CacheLayerMixin):
 
     def __init__(self, memory: _LayerMemory, context: int, start: torch.Tensor, positions: torch.Tensor) -> None:
         super().__init__()
-        self.keys, self.values = getattr(memory, "key_cache", None), getattr(memory, "value_cache", None)
+        self.keys, self.values = memory.key_cache, memory.value_cache
         self.max_cache_len, self.start, self.positions = context, start, positions
         self.is_initialized, self.is_updated = True, False
 
