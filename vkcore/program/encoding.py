@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from vkcore.program.arrays import is_filled
 from vkcore.program.dtypes import NUMPY
 from vkcore.program.graph import Dim, Epilogue, Graph, Node, Norm, Value
 from vkcore.program.program import PluginUse, Program
@@ -57,7 +58,7 @@ def to_tables(program: Program, place_blob: Callable[[np.ndarray], Table]) -> Ta
                 "is_scalar": value.is_scalar,
                 "size": value.size and size(value.size),
                 "is_mutable": value.mutable,
-                "data": None if value.data is None else place_blob(value.data),
+                "data": None if value.data is None else place_blob(_stored(value.data, value.dtype)),
             }
             for value in values
         ],
@@ -84,6 +85,11 @@ def to_tables(program: Program, place_blob: Callable[[np.ndarray], Table]) -> Ta
         "disabled": program.disabled,
         "notes": program.notes,
     }
+
+
+def _stored(data: np.ndarray, dtype: str) -> np.ndarray:
+    """Narrow data saves little in a small tensor, and reading any bfloat16 costs the import of ml_dtypes."""
+    return data.astype(NUMPY[dtype], copy=False) if data.size <= 1 << 16 and not is_filled(data) else data
 
 
 def from_tables(root: Table, data: np.ndarray) -> Program:

@@ -80,6 +80,7 @@ class _Reader:
         # Offsets may share their target, which would let a small buffer unfold into a huge one.
         self.budget = len(buffer)
         self.strings: dict[int, str] = {}
+        self.layouts: dict[tuple[str, int], list[tuple[str, str, int]]] = {}  # the fields present, by vtable
 
     def spend(self, size: int) -> None:
         self.budget -= size
@@ -108,16 +109,26 @@ class _Reader:
 
     def table(self, kind: str, at: int, depth: int) -> dict[str, Any]:
         self.spend(4)
-        vtable = at - _INT.unpack_from(self.buffer, at)[0]
+        key = kind, at - _INT.unpack_from(self.buffer, at)[0]
+        if key not in self.layouts:
+            self.layouts[key] = self.layout(*key)
+        content = _defaults(kind).copy()
+        for name, field_kind, offset in self.layouts[key]:
+            content[name] = self.follow(field_kind, at + offset, depth + 1)
+        return content
+
+    def layout(self, kind: str, vtable: int) -> list[tuple[str, str, int]]:
         if vtable < 0:
             raise ValueError("an offset points outside the graph")
         fields = _tables()[kind]
         count = max(0, min(len(fields), _USHORT.unpack_from(self.buffer, vtable)[0] // 2 - 2))
-        offsets = struct.unpack_from(f"<{count}H", self.buffer, vtable + 4) + (0,) * (len(fields) - count)
-        return {
-            name: self.follow(field_kind, at + offset, depth + 1) if offset else _default(field_kind)
-            for (name, field_kind), offset in zip(fields, offsets, strict=True)
-        }
+        offsets = struct.unpack_from(f"<{count}H", self.buffer, vtable + 4)
+        return [(*field, offset) for field, offset in zip(fields, offsets, strict=False) if offset]
+
+
+@cache
+def _defaults(table: str) -> dict[str, Any]:
+    return {name: _default(kind) for name, kind in _tables()[table]}
 
 
 def _default(kind: str) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 
 from vkcore.errors import VkcoreError, first_line
 from vkcore.program.dtypes import NUMPY
-from vkcore.program.graph import Dim, Node, Value, map_values
+from vkcore.program.graph import Dim, Node, Value, map_values, values_in
 from vkcore.program.report import describe
 from vkcore.registry.records import HostOp
 from vkcore.registry.registry import Registry
@@ -32,6 +32,7 @@ _SCALAR_TYPES = {"int": int, "float": float, "bool": bool}
 class HostStep:
     def __init__(self, node: Node, registry: Registry) -> None:
         self.node = node
+        self._is_flat = not any(isinstance(arg, tuple) and any(values_in(arg)) for arg in node.args)
         if node.place == "host":
             impl, _, reason = registry.choose(node)
             if not isinstance(impl, HostOp):
@@ -43,7 +44,10 @@ class HostStep:
     def run(self, host: MutableMapping[Value, Any]) -> None:
         node = self.node
         try:
-            results = self._function(*map_values(node.args, host.__getitem__))
+            if self._is_flat:  # as nearly all are, and it is several times faster
+                results = self._function(*[host[arg] if type(arg) is Value else arg for arg in node.args])
+            else:
+                results = self._function(*map_values(node.args, host.__getitem__))
             results = results if isinstance(results, list) else [results] if node.outputs else []
             for value, result in zip(node.outputs, results, strict=True):
                 # PyTorch's unused results, such as a norm's statistics, may differ from what it traced.
