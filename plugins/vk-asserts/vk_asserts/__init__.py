@@ -18,10 +18,18 @@ COMPARISONS = tuple(f"sym.{relation}" for relation in RELATIONS)
 
 def drop_metadata_asserts(graph: Graph, context: PassContext) -> int:
     """Tracing proved these, and as second readers of a tensor they would block its fusion."""
-    nodes = graph.find(METADATA)
+    nodes = [node for node in graph.find(METADATA, SCALAR) if node.op == METADATA or _bounds_an_offset(node.args[0])]
     for node in nodes:
         graph.remove(node)
     return len(nodes)
+
+
+def _bounds_an_offset(condition: Any) -> bool:
+    """Export asserts that a view's offset into its storage is not negative, which none is."""
+    comparison = condition.made_by("sym.ge") if isinstance(condition, Value) else None
+    if comparison is None or comparison.args[1] != 0 or not isinstance(comparison.args[0], Value):
+        return False
+    return bool(comparison.args[0].made_by("aten.sym_storage_offset.default"))
 
 
 def lower_asserts(graph: Graph, context: PassContext) -> int:

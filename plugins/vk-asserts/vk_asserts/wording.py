@@ -9,7 +9,7 @@ _SIGNS = RELATIONS | {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod
 _MAX_DEPTH = 4
 
 
-def spell(item: Any, graph: Graph, depth: int = 0) -> str:
+def spell(item: Any, graph: Graph, depth: int = 0, is_enclosed: bool = True) -> str:
     if not isinstance(item, Value):
         return repr(item)
     node = item.producer
@@ -22,11 +22,12 @@ def spell(item: Any, graph: Graph, depth: int = 0) -> str:
         return f"item({item.name})"
     if depth > _MAX_DEPTH:
         return "..."
-    name, parts = node.op.removeprefix("sym."), [spell(arg, graph, depth + 1) for arg in node.args]
+    name = node.op.removeprefix("sym.")
+    parts = [spell(arg, graph, depth + 1, is_enclosed=name in RELATIONS or name not in _SIGNS) for arg in node.args]
     if name not in _SIGNS:
         return f"{name}({', '.join(parts)})"
     text = f" {_SIGNS[name]} ".join(parts)
-    return f"({text})" if depth > 1 else text
+    return text if is_enclosed else f"({text})"
 
 
 def _source(scalar: Value, graph: Graph) -> str:

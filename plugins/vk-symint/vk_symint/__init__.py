@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from vk_symint import host_reads, scalars, windows
+from vk_symint import host_reads, scalars, slice_sizes, windows
 from vkcore.plugin import HostOp, OpImpl, Pass, ResizeFn, hookimpl
 
 VKCORE_API = 1
@@ -11,6 +11,7 @@ VKCORE_API = 1
 @hookimpl
 def vk_pass() -> Iterator[Pass]:
     yield Pass("host_reads", host_reads.read_on_host, phase="simplify")
+    yield Pass("slice_sizes", slice_sizes.compute_slice_sizes, phase="simplify")
     yield Pass("windows", windows.use_windows, phase="finalize", before=["prepack"])
 
 
@@ -18,6 +19,7 @@ def vk_pass() -> Iterator[Pass]:
 def vk_op_impl() -> Iterator[HostOp | OpImpl]:
     yield from scalars.scalar_ops()
     yield from host_reads.tensor_ops()
+    yield from slice_sizes.size_ops()
     yield from windows.window_ops()
 
 

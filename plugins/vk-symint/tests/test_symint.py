@@ -1,0 +1,122 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+import vkcore
+from vkcore.testing import assert_matches_eager, assert_same, isolated_registry
+
+
+@pytest.fixture(autouse=True)
+def plugins():
+    with isolated_registry("vk-symint", "vk-aten", "vk-asserts", "vk-prepack"):
+        yield
+
+
+def test_arithmetic_on_sizes_and_plain_integers():
+    def function(x, n):
+        rows = x.shape[0]
+        numbers = n + rows, n - rows, n * rows, (n - 9) // rows, (n - 9) % rows, -n, n < rows, n == rows, n >= rows
+        return x * n, torch.sym_min(n, rows), torch.sym_max(n, rows), *numbers
+
+    more = [(torch.randn(rows), n) for rows, n in ((2, 2), (7, 0), (3, 100))]
+    shapes = ({0: Dim("rows", min=1, max=9)}, Dim.DYNAMIC)
+    program = assert_matches_eager(function, (torch.randn(5), 4), more_args=more, dynamic_shapes=shapes)
+    assert program.report.partitions == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.uint8])
+def test_items_of_integer_inputs_are_worked_out_on_the_host(dtype):
+    def function(x, p):
+        a, b = p[0], p[-1]
+        tensors = [a + 1, 3 - a, a * 100, -b, a // b, a % b, torch.div(a, b, rounding_mode="trunc"), a.abs()]
+        tensors += [torch.add(a, b, alpha=3), a.minimum(b), a.clamp(1, 3), a.to(torch.int8), p.sum(), p.max()]
+        tensors += [p.amin(), p[1:].view(2, 1).t()[0, 1], (a < b).long(), (p > 2).any().int(), (p != 3).all().int()]
+        numbers = [tensor.item() for tensor in tensors] + p.tolist()
+        return x * sum(numbers[:8]) + sum(numbers[8:]) + p, numbers
+
+    rows = [[7, 3, 2], [0, 200, 1], [255, 0, 255]] + [[-7, 3, 2], [7, 0, -2]] * dtype.is_signed
+    args, *more = [(torch.randn(3), torch.tensor(row, dtype=dtype)) for row in rows]
+    program = assert_matches_eager(function, args, more_args=more)
+    assert program.report.partitions == 1
+    assert sum(program.report.ops.values()) <= 4
+    with vkcore.load(program) as model, pytest.raises(vkcore.VkcoreError, match="division by zero"):
+        model(torch.randn(3), torch.zeros(3, dtype=dtype))
+
+
+def test_an_item_that_the_gpu_computes_splits_the_program_and_needs_no_pytorch():
+    report = assert_matches_eager(lambda x: x * (x > 0).sum().item(), [torch.randn(9)]).report
+    assert report.partitions == 2
+
+
+class Cache(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("cache", torch.zeros(2, 16, 3))
+        self.register_buffer("table", torch.randn(16, 3))
+
+    def forward(self, k, input_pos):
+        pos, n = input_pos[0].item(), k.shape[1]
+        torch._check(pos >= 0)
+        torch._check(pos + n <= 16)
+        self.cache.narrow(1, pos, n).copy_(k * self.table.narrow(0, pos, n))
+        return self.cache.cumsum(1) + input_pos
+
+
+def step(n, pos):
+    return torch.randn(2, n, 3), torch.tensor([pos])
+
+
+@pytest.mark.parametrize("disable", [[], ["vk-symint:windows"], ["vk-symint:host_reads"]])
+def test_a_cache_written_at_a_position(disable):
+    more = [step(1, 5), step(8, 6), step(2, 14), step(1, 15), step(1, 0)]
+    shapes = ({1: Dim("n", min=1, max=8)}, None)
+    program = assert_matches_eager(Cache(), step(5, 0), more_args=more, dynamic_shapes=shapes, disable=disable)
+    if disable:
+        return
+    assert program.report.partitions == 1
+    with vkcore.load(program) as model:
+        for pos in range(16):
+            model(*step(1, pos))
+        assert model.stats["recordings"] == 1
+        before = model.read_buffer("cache")
+        for n, pos in ((1, 16), (3, 14), (1, -1), (1, 2**62)):
+            with pytest.raises(vkcore.VkcoreError, match="input_pos") as caught:
+                model(*step(n, pos))
+            assert "reset" not in str(caught.value)
+        np.testing.assert_array_equal(model.read_buffer("cache"), before)
+
+
+def test_selects_and_slices_follow_pythons_rules():
+    def function(x, p):
+        i = p.item()
+        y = x.clone()
+        y.select(1, i).copy_(x[:, 0] + 1)
+        return x.t().select(0, i), x[1, i:], x[:, : i + 1][:, i - 1 :].sum(1), y
+
+    x = torch.randn(3, 5)
+    program = assert_matches_eager(function, (x, torch.tensor(2)), more_args=[(x, torch.tensor(i)) for i in (0, 4, -2)])
+    assert program.report.partitions == 1
+    assert {"vk.read_window", "vk.write_window"} <= program.report.ops.keys()
+    with vkcore.load(program) as model:
+        for bad in (5, -6):
+            with pytest.raises(vkcore.VkcoreError, match=str(bad)):
+                model(x, torch.tensor(bad))
+        assert_same(model(x, torch.tensor(-5)), function(x, torch.tensor(-5)))
+
+
+def test_a_position_kept_in_a_buffer():
+    class Log(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("rows", torch.zeros(4, 2))
+            self.register_buffer("count", torch.zeros(1, dtype=torch.int64))
+
+        def forward(self, x):
+            self.rows.select(0, (self.count % 4).item()).copy_(x)
+            self.count += 1
+            return self.rows * 1.5
+
+    program = assert_matches_eager(Log(), [torch.randn(2)], more_args=[[torch.randn(2)] for _ in range(6)])
+    assert program.report.partitions == 1
