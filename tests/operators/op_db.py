@@ -4,6 +4,7 @@ import argparse
 import gc
 import logging
 import multiprocessing
+import os
 import random
 import sys
 import time
@@ -20,9 +21,17 @@ from torch.utils import _pytree as pytree
 import vkcore
 from vkcore.testing import module_of
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "int64": torch.int64, "bool": torch.bool}
+DTYPES = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "int64": torch.int64,
+    "bool": torch.bool,
+}
 OPERATORS = {op.full_name: op for op in database.op_db}
 TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2}  # relative and absolute; 1e-4 for the other floats
+# `compile` refuses these with a message: a view of memory outside its input, and a dtype that NumPy lacks.
+REFUSED = {"as_strided.partial_views": "outside the elements", "chalf": "complex32"}
 SAMPLES = 6
 TIME_LIMIT = 600  # seconds for one operator, after which it counts as crashed
 
@@ -35,6 +44,7 @@ class Verdict:
     cpu_ops: set = field(default_factory=set)
     wrong: list = field(default_factory=list)
     crashed: list = field(default_factory=list)
+    refused: list = field(default_factory=list)
 
 
 class Case:
@@ -138,7 +148,8 @@ def run_together(cases, verdict):
             return run_apart(cases, verdict)
         if runs_in_pytorch(exported, cases[0]):
             verdict.samples += 1
-            verdict.crashed.append(summary(error))
+            is_known = verdict.name in REFUSED and REFUSED[verdict.name] in str(error)
+            (verdict.refused if is_known else verdict.crashed).append(summary(error))
         return None
     verdict.samples += len(cases)
     verdict.cpu_ops |= set(program.report.cpu_ops)
@@ -182,7 +193,8 @@ def judge(name, dtype, limit=SAMPLES, seed=0):
 def serve(pipe):
     torch.set_num_threads(1)
     logging.disable()
-    with mock.patch.object(sys, "stderr"):  # a failed export prints its partial graph
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), sys.stderr.fileno())  # a failed export prints its partial graph
         while task := pipe.recv():
             pipe.send(judge(*task))
 
@@ -231,15 +243,16 @@ def main():
     gc.freeze()
     counts = {dtype: Counter() for dtype in options.dtypes}
     for verdict in in_workers(tasks, options.workers):
-        on_gpu = verdict.samples and not (verdict.cpu_ops or verdict.crashed)
+        on_gpu = verdict.samples and not (verdict.cpu_ops or verdict.crashed or verdict.refused)
         counts[verdict.dtype].update(
             exported=int(verdict.samples > 0),
             samples=verdict.samples,
             on_gpu=int(on_gpu),
             wrong=int(bool(verdict.wrong)),
             crashed=int(bool(verdict.crashed)),
+            refused=int(bool(verdict.refused)),
         )
-        for kind, problems in (("WRONG", verdict.wrong), ("CRASHED", verdict.crashed)):
+        for kind, problems in (("WRONG", verdict.wrong), ("CRASHED", verdict.crashed), ("REFUSED", verdict.refused)):
             if problems:
                 print(kind, verdict.name, verdict.dtype, f"({len(problems)} samples)", problems[0], flush=True)
         if options.verbose and verdict.samples:
@@ -248,7 +261,7 @@ def main():
         print(
             f"{dtype}: {count['exported']} operators exported ({count['samples']} samples), {count['on_gpu']} wholly "
             f"on the GPU ({count['on_gpu'] / max(count['exported'], 1):.1%}), {count['wrong']} wrong, "
-            f"{count['crashed']} crashed"
+            f"{count['crashed']} crashed, {count['refused']} refused"
         )
     return int(any(count["wrong"] or count["crashed"] for count in counts.values()))
 

@@ -26,6 +26,7 @@ def _table(kept: frozenset[str], asked: frozenset[tuple[str, Decomposition]]) ->
         for op, function in torch.export.default_decompositions().materialize().items()
         if str(op) not in kept
     }
+    table[torch.ops.aten.unique_consecutive.default] = _unique_consecutive
     for plugin, record in asked:
         op = aten.lookup(record.op)
         if op is None or record.op in kept:
@@ -35,3 +36,10 @@ def _table(kept: frozenset[str], asked: frozenset[tuple[str, Decomposition]]) ->
             raise VkcoreError(f"Plugin {plugin} asks for PyTorch's decomposition of {record.op}, which has none.")
         table[op] = function
     return table
+
+
+def _unique_consecutive(x: Any, return_inverse: bool = False, return_counts: bool = False, dim: Any = None) -> Any:
+    """PyTorch traces the wrong rank for a last axis that is named -1."""
+    if dim is None or dim >= 0 or not x.dim():
+        return NotImplemented
+    return torch.ops.aten.unique_consecutive(x, return_inverse, return_counts, dim + x.dim())

@@ -35,7 +35,7 @@ def restate(importer: Importer, node: Any, args: list[Any]) -> Value:
 
     def view(source: Value, example: Any) -> Value:
         offset = example.storage_offset() - stored.storage_offset()
-        end = offset + sum((size - 1) * stride for size, stride in zip(example.shape, example.stride(), strict=True))
+        end = _last_place(example) - stored.storage_offset()
         if statically_known_true(example.numel() > 0) and any(
             map(statically_known_true, (offset < 0, end >= stored.numel()))
         ):
@@ -51,6 +51,11 @@ def restate(importer: Importer, node: Any, args: list[Any]) -> Value:
     offset = args[-1].meta["val"] if isinstance(args[-1], torch.fx.Node) else args[-1]
     offset = importer.number((given.storage_offset() if offset is None else offset) - stored.storage_offset())
     return view(importer.emit(AS_STRIDED_SCATTER, (source, *importer.arg(args[1:-1]), offset), source.like()), given)
+
+
+def _last_place(example: Any) -> Any:
+    steps = zip(example.shape, example.stride(), strict=True)
+    return example.storage_offset() + sum((size - 1) * stride for size, stride in steps)
 
 
 def _outside(source: Value) -> VkcoreError:
@@ -85,7 +90,7 @@ def _read_around_gaps(importer: Importer, source: Value, stored: Any, result: An
     numbers = [item for x in (stored, result) for item in (*x.shape, *x.stride(), x.storage_offset())]
     if not all(isinstance(number, int) for number in numbers):
         raise VkcoreError(f"as_strided is applied to a dynamic tensor with gaps in its storage. {_CURE}")
-    size = stored.untyped_storage().nbytes() // stored.element_size()
+    size = 1 + max(0, _last_place(stored), _last_place(result))
     held, wanted = (torch.arange(size).as_strided(x.shape, x.stride(), x.storage_offset()) for x in (stored, result))
     elements = torch.full((size,), -1).index_put_((held.reshape(-1),), torch.arange(held.numel()))[wanted]
     if (elements < 0).any():

@@ -20,7 +20,19 @@ from vk_aten import (
 from vkcore.plugin import Decomposition, OpImpl, Pass, ResizeFn, hookimpl
 
 VKCORE_API = 1
-_MODULES = (copying, creation, elementwise, gathering, masking, normalization, reductions, scans, scattering, sorting, views)
+_MODULES = (
+    copying,
+    creation,
+    elementwise,
+    gathering,
+    masking,
+    normalization,
+    reductions,
+    scans,
+    scattering,
+    sorting,
+    views,
+)
 
 
 @hookimpl
@@ -45,3 +57,4 @@ def vk_resize_fn() -> Iterator[ResizeFn]:
 @hookimpl
 def vk_pass() -> Iterator[Pass]:
     yield from matmul.passes()
+    yield Pass("count-from-zero", creation.count_from_zero, phase="finalize")

@@ -125,7 +125,12 @@ def _remap(call: Call, x: Tensor, mode: int, shifts: Sequence[int], value: float
         threads=y.numel,
         reads={"x": x},
         writes={"y": y},
-        params={"table": [item for row in rows for item in row], "count": y.numel, "whole": whole, "real": float(value)},
+        params={
+            "table": [item for row in rows for item in row],
+            "count": y.numel,
+            "whole": whole,
+            "real": float(value),
+        },
         constants={"RANK": x.rank, "MODE": mode},
     )
 

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from vk_aten.elementwise import as_int64, compute_integers, refuse_complex
+from vk_aten.promotion import dtype_of
 from vk_aten.shapes import Shape, require, same_shape
 from vk_aten.table import Table
-from vkcore.plugin import FLOATS, Call, Expr, Shader, Tensor
+from vkcore.plugin import FLOATS, Call, Expr, Graph, PassContext, Shader, Tensor, Value
 
 OPS = Table()
 ARANGE = Shader(__file__, "arange")
@@ -65,3 +66,17 @@ def arange(call: Call, start: float, step: float, y: Tensor) -> Tensor:
 
 
 OPS.add("arange.start_step", _arange_shape, lambda call, start, end, step, _: arange(call, start, step, call.output()))
+
+
+def count_from_zero(graph: Graph, context: PassContext) -> int:
+    """`arange(start, end)` becomes `arange(end - start) + start`, so that a new start needs no new recording."""
+    count = 0
+    for node in graph.find("aten.arange.start_step"):
+        (start, end, step, dtype), y = node.args, node.output
+        is_whole = all(dtype_of(number) == "int64" for number in (start, end, step)) and y.dtype == "int64"
+        if isinstance(start, Value) and is_whole and context.impl(node):
+            span = graph.add("sym.sub", (end, start), Value("int", is_scalar=True))
+            steps = graph.add(node.op, (0, span, step, dtype), y.like())
+            graph.replace(y, graph.add("aten.add.Tensor", (steps, start, 1), y.like()))
+            count += 1
+    return count

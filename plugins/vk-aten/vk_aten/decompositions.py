@@ -138,9 +138,7 @@ def polygamma(n: int, x: Tensor) -> Any:
     return result.to(x.dtype) if x.is_floating_point() else result
 
 
-def _trilinear(
-    first: Tensor, second: Tensor, third: Tensor, *axes_and_unrolling: Any
-) -> Any:
+def _trilinear(first: Tensor, second: Tensor, third: Tensor, *axes_and_unrolling: Any) -> Any:
     """Only as `bilinear` calls it."""
     if [list(axes) for axes in axes_and_unrolling[:4]] != [[1, 3], [0], [1, 2], [2, 3]]:
         return NotImplemented
@@ -154,3 +152,18 @@ def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Any:
     places = ((x - min) * bins / (max - min)).clamp(0, bins - 1)
     places = torch.where((x >= min) & (x <= max), places, bins).long()
     return x.new_zeros(bins + 1).index_put((places,), x.new_ones(()), accumulate=True)[:bins]
+
+
+def unbind_copy(x: Tensor, dim: int = 0) -> list[Tensor]:
+    return [x.select(dim, index).clone() for index in range(x.shape[dim])]
+
+
+def resize(x: Tensor, size: Sequence[int], *, memory_format: Any = None) -> Any:
+    """What `resize_` becomes in a functional graph. New elements are zeros."""
+    if memory_format not in (None, torch.contiguous_format):
+        return NotImplemented
+    if list(size) == list(x.shape):
+        return x.clone()
+    count = math.prod(size)
+    stored = x.as_strided([torch.sym_min(count, x.numel())], [1])
+    return torch.constant_pad_nd(stored, [0, count - stored.numel()]).view(size)

@@ -73,7 +73,7 @@ def _standard_score(x: Expr, mean: Expr, variance: Expr, eps: float, weight: Exp
 
 
 def _standardize(call: Call, x: Tensor, y: Tensor, axes: Sequence[int], affine: Pair, run: int, eps: float) -> None:
-    """Over `axes`. `affine` broadcasts to `x`; with those axes last, each of its items serves `run` elements in turn."""
+    """Over `axes`. `affine` broadcasts to `x`; with those axes last, each item serves `run` elements in turn."""
     means, scales = (call.output(index) if call.used[index] else None for index in (1, 2))
     width = math.prod(x.shape[axis] for axis in axes)
     if not x.numel:
