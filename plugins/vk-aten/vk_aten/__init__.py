@@ -37,7 +37,7 @@ _MODULES = (
 
 @hookimpl
 def vk_partition_support() -> Iterator[Decomposition]:
-    yield from lowering.records()
+    yield from lowering.RECORDS
 
 
 @hookimpl

@@ -1,7 +1,6 @@
 """Which ops reach the GPU by being decomposed into others."""
 
 import threading
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -48,7 +47,9 @@ def _decompose(name: str, is_ours: bool, *args: Any, **kwargs: Any) -> Any:
     return tuple(original if new is None else new for new, original in zip(results, originals, strict=True))
 
 
-def records() -> Iterator[Decomposition]:
-    for names, is_ours in ((_OURS, True), (_PYTORCHS, False)):
-        for name in full_names(names):
-            yield Decomposition(name, partial(_decompose, name, is_ours))
+# Made once: the compiler caches its tables by these records.
+RECORDS = tuple(
+    Decomposition(name, partial(_decompose, name, names is _OURS))
+    for names in (_OURS, _PYTORCHS)
+    for name in full_names(names)
+)
