@@ -31,14 +31,14 @@ def test_linear(dtype):
 @pytest.mark.parametrize("hidden", ["", "matrix"])
 def test_half_precision(hidden, monkeypatch):
     monkeypatch.setenv("VKCORE_HIDE_FEATURES", hidden)
-    assert_matches_eager(linears, [operands(torch.float32, SIZES[1::2])], plugins=PLUGINS, precision="fp16")
+    model = torch.nn.Sequential(torch.nn.Linear(40, 72), torch.nn.Linear(72, 13))
+    assert_matches_eager(model, [torch.randn(2, 35, 40)], plugins=PLUGINS, precision="fp16")
 
 
 def test_a_weight_that_halves_cannot_hold_stays_whole():
     layer = torch.nn.Linear(8, 8)
     layer.weight.data[3, 3] = 1e6
-    with isolated_registry("vk-aten", "vk-prepack"):
-        assert_matches_eager(layer, [torch.randn(9, 8)], precision="fp16")
+    assert_matches_eager(layer, [torch.randn(9, 8)], plugins=PLUGINS, precision="fp16")
 
 
 def test_linear_of_other_ranks():

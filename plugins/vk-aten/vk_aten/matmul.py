@@ -7,6 +7,7 @@ import numpy as np
 
 from vk_aten.matmul_as_linear import LINEAR, as_linear
 from vk_aten.matmul_kernels import multiply
+from vk_aten.matmul_outer import outer_products
 from vkcore.plugin import FLOATS, INTEGERS, Call, Node, OpImpl, Pass, ResizeFn, Tensor
 
 MM, ADDMM, BMM = "aten.mm.default", "aten.addmm.default", "aten.bmm.default"
@@ -85,4 +86,5 @@ def resizers() -> Iterator[ResizeFn]:
 
 
 def passes() -> Iterator[Pass]:
+    yield Pass("outer-products", outer_products, phase="simplify", before=["as-linear"])
     yield Pass("as-linear", as_linear, phase="simplify")

@@ -34,11 +34,10 @@ def multiply(call: Call, a: Tensor, b: Tensor, bias: Tensor | None = None, beta:
     )
 
 
-def _suits_matrix_units(call: Call, *operands: Tensor) -> bool:
-    # A weight that precision="fp16" left as float32 may be one that halves cannot hold.
-    return bool(call.features.matrix_size) and all(
-        x.dtype == "float16" or (call.half and x.dtype == "float32" and x.storage.kind != "weight") for x in operands
-    )
+def _suits_matrix_units(call: Call, a: Tensor, b: Tensor) -> bool:
+    """An activation may be rounded on the way. A weight left as float32 may be one that halves cannot hold."""
+    may_round = call.half and a.dtype == "float32" and a.storage.kind != "weight"
+    return bool(call.features.matrix_size) and b.dtype == "float16" and (a.dtype == "float16" or may_round)
 
 
 def _operands(a: Tensor, b: Tensor, vector: int = 0) -> Part:

@@ -1,3 +1,6 @@
+import random
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,8 +8,8 @@ from torch import nn
 from torch.export import Dim
 from vk_conv import convolution
 
-from vkcore.plugin import Tensor
-from vkcore.testing import assert_matches_eager
+from vkcore.plugin import Epilogue, Expr, Pass, Tensor, hookimpl
+from vkcore.testing import assert_matches_eager, isolated_registry
 
 # Each is a layer and the shape of its input.
 COMMON = [
@@ -31,13 +34,13 @@ class Each(nn.Module):
         self.layers = nn.ModuleList(layers)
 
     def forward(self, inputs):
-        return [layer(x) for layer, x in zip(self.layers, inputs, strict=True)]
+        return [layer(x) for layer, x in zip(self.layers, inputs, strict=False)]
 
 
 def check(cases, dtype=torch.float32, **options):
     model = Each(make() for make, _ in cases).to(dtype)
     inputs = [torch.randn(shape).to(dtype) for _, shape in cases]
-    program = assert_matches_eager(model, [inputs], plugins=["vk-conv", "vk-prepack"], **options)
+    program = assert_matches_eager(model, [inputs], plugins=["vk-conv"], **options)
     assert program.report.ops["aten.convolution.default"] == len(cases)
 
 
@@ -78,6 +81,44 @@ def test_weight_and_bias_as_inputs():
 
     args = torch.randn(1, 3, 4, 4), torch.randn(3, 3, 7, 7), torch.randn(3)
     assert_matches_eager(function, args, plugins=["vk-conv"])
+
+
+def test_epilogue_with_a_residual_and_a_broadcast_operand():
+    def fuse(graph, context):
+        formula = Expr.of("max", Expr.input(0) + Expr.input(2), 0) * Expr.input(3)
+        for node in graph.find("aten.convolution.default"):
+            x = node.args[0]
+            graph.edit(node, epilogue=Epilogue(formula.steps(), (x, graph.inputs[-1])))
+        return 1
+
+    layers = [nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(34, 34, 1, groups=2), nn.Conv2d(6, 6, 3, padding=1, groups=6)]
+    model = Each(layers)
+    inputs = [*(torch.randn(2, layer.in_channels, 5, 7) for layer in layers), torch.randn(5, 1)]
+
+    def reference(inputs):
+        return [(y + x).relu() * inputs[-1] for x, y in zip(inputs, model(inputs), strict=False)]
+
+    hooks = SimpleNamespace(vk_pass=hookimpl(lambda: [Pass("fuse", fuse, phase="fuse")]))
+    with isolated_registry("vk-conv", extra={"fuser": hooks}):
+        assert_matches_eager(model, [inputs], reference=reference)
+
+
+def random_case(rng):
+    axes, groups, transposed = rng.randint(1, 3), rng.choice([1, 1, 2, 3]), rng.random() < 0.5
+    inputs, outputs = groups * rng.choice([1, 3, 8]), groups * rng.choice([1, 4, 17])
+    kernel, stride, dilation = ([rng.randint(1, most) for _ in range(axes)] for most in (4, 3, 2))
+    options = {"stride": stride, "padding": [rng.randint(0, 2) for _ in kernel], "dilation": dilation, "groups": groups}
+    if transposed:
+        options["output_padding"] = [rng.randrange(max(pair)) for pair in zip(stride, dilation, strict=True)]
+    kind = getattr(nn, f"Conv{'Transpose' * transposed}{axes}d")
+    return lambda: kind(inputs, outputs, kernel, **options), (2, inputs, *(rng.randint(7, 9) for _ in kernel))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_random_layers(precision):
+    rng = random.Random(precision)
+    check([random_case(rng) for _ in range(16)], precision=precision)
 
 
 @pytest.mark.parametrize(

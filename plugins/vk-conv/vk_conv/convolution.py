@@ -51,7 +51,6 @@ def _convolve(
     groups: int,
 ) -> None:
     """`layout` is the one that `weight` was packed in at load, or "" if it was not."""
-    halves_hold_it = _fits_halves(call, x) and _fits_halves(call, weight)
     if not layout:
         layout = "direct" if weights.is_direct(weight.shape, transposed, groups) else "tiled"
         weight = weights.pack_on_gpu(call, weight, transposed, groups)
@@ -62,13 +61,10 @@ def _convolve(
     if layout == "direct":
         _direct(call, x.permute(order), groups, parts)
     else:
-        on_matrix_units = halves_hold_it and bool(call.features.matrix_size)
+        # A weight that precision="fp16" left as float32 may be one that halves cannot hold.
+        fits_halves = weight.dtype == "float16" and (call.half or x.dtype == "float16")
+        on_matrix_units = fits_halves and bool(call.features.matrix_size)
         _tiled(call, x.permute(order), window, transposed, groups, on_matrix_units, parts)
-
-
-def _fits_halves(call: Call, x: Tensor) -> bool:
-    # A weight that precision="fp16" left as float32 may be one that halves cannot hold.
-    return x.dtype == "float16" or (call.half and x.dtype == "float32" and x.storage.kind != "weight")
 
 
 def _direct(call: Call, x: Tensor, groups: int, parts: list[Part]) -> None:
@@ -109,7 +105,7 @@ def _tiled(
         "POINTWISE": {*window.kernel, *window.stride} == {1}
         and not any(window.padding)
         and x.shape[1:-2] == tuple(result),
-        "RAGGED_GROUPS": groups > 1 and cols % 4 != 0,
+        "RAGGED": cols % 4 != 0,
     }
     call.dispatch(
         MATRIX if on_matrix_units else TILED,

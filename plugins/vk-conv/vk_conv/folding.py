@@ -51,22 +51,24 @@ def _longest_affine(graph: Graph, node: Node) -> _Affine | None:
     assert isinstance(channels, int)
     affine = _Affine(node.output, np.ones(channels), bias.data.astype(np.float64) if bias else np.zeros(channels))
     longest = None
-    while (user := graph.sole_user(affine.value)) and (further := _through(user, affine)):
+    while (user := graph.sole_user(affine.value)) and (further := _through(user, affine, node.output.dtype)):
         affine = further
         if affine.value.dtype == node.output.dtype:
             longest = affine
     return longest
 
 
-def _through(node: Node, affine: _Affine) -> _Affine | None:
+def _through(node: Node, affine: _Affine, dtype: str) -> _Affine | None:
+    """`affine` one node further on. The arithmetic may be in the convolution's `dtype`, or widened to float32."""
     value, scale, shift = affine
     if node.op == _BATCH_NORM:
         return _through_batch_norm(node, affine)
     if node.op not in (_ADD, _SUB, _MUL, _DIV, _CAST) or node.output.shape != value.shape:
         return None
-    if node.op == _CAST or node.output.dtype not in FLOATS:
-        is_rounding = node.output.dtype in FLOATS and "float32" in (value.dtype, node.output.dtype)
-        return _Affine(node.output, scale, shift) if is_rounding else None
+    if node.output.dtype not in (dtype, "float32"):
+        return None
+    if node.op == _CAST:
+        return _Affine(node.output, scale, shift)
     first, second, *alpha = node.args
     if second is value and node.op in (_ADD, _MUL):
         first, second = second, first

@@ -48,11 +48,8 @@ void main() {
     if (lane >= ROWS) return;
     if (NORM) own.xy *= safe_rsqrt(own.z / float(depth) + eps);
     uint row = batch * ROWS + lane;
-    float first = with_bias(own.x, row, col), second = with_bias(own.y, row, col + 1u);
-    if (PAIRED) {
-        store_result(row, col / 2u, cols / 2u, first, second);
-    } else {
-        store_result(row, col, cols, first, 0.0);
-        if (col + 1u < cols) store_result(row, col + 1u, cols, second, 0.0);
-    }
+    vec2 results = vec2(with_bias(own.x, row, col), with_bias(own.y, row, col + 1u));
+    // One call, as drivers are slow to compile each copy of the epilogue.
+    for (uint i = 0u; i < (PAIRED ? 1u : min(2u, cols - col)); i++)
+        store_result(row, PAIRED ? col / 2u : col + i, PAIRED ? cols / 2u : cols, results[i], results.y);
 }

@@ -4,20 +4,26 @@
 
 CONSTANT bool WIDE = true;  // 8 | channels, so that a fetch stays within one position
 
-uvec4 as_halves(vec4 low, vec4 high) {
-    return uvec4(packHalf2x16(low.xy), packHalf2x16(low.zw), packHalf2x16(high.xy), packHalf2x16(high.zw));
+// Halves are not converted, so nothing waits for them until they are staged.
+uvec2 four_halves(uint64_t base, int type, uint i) {
+    if (i == NOWHERE) return uvec2(0u);
+    if (type == F16) return AT_32x2(base, i / 4u);
+    vec4 values = load_float4(base, type, i / 4u);
+    return uvec2(packHalf2x16(values.xy), packHalf2x16(values.zw));
 }
 
 uvec4 fetch_a(uint batch, uint row, uint k) {
-    if (!WIDE) return as_halves(load_a(batch, row, k), k + 4u < depth ? load_a(batch, row, k + 4u) : vec4(0.0));
     uint i = x_index(batch, row, k);
-    return !POINTWISE && i == NOWHERE ? uvec4(0u) : load_half8(x, X_TYPE, i / 8u);
+    if (WIDE) return !POINTWISE && i == NOWHERE ? uvec4(0u) : load_half8(x, X_TYPE, i / 8u);
+    uint next = k + 4u < depth ? x_index(batch, row, k + 4u) : NOWHERE;
+    return uvec4(four_halves(x, X_TYPE, i), four_halves(x, X_TYPE, next));
 }
 
 uvec4 fetch_b(uint batch, uint col, uint k) {
-    if (!WIDE) return as_halves(load_b(batch, col, k), k + 4u < depth ? load_b(batch, col, k + 4u) : vec4(0.0));
     uint i = weight_index(batch, col, k);
-    return PHASE_COUNT > 1u && i == NOWHERE ? uvec4(0u) : load_half8(weight, WEIGHT_TYPE, i / 8u);
+    if (WIDE) return PHASE_COUNT > 1u && i == NOWHERE ? uvec4(0u) : load_half8(weight, WEIGHT_TYPE, i / 8u);
+    uint next = k + 4u < depth ? weight_index(batch, col, k + 4u) : NOWHERE;
+    return uvec4(four_halves(weight, WEIGHT_TYPE, i), four_halves(weight, WEIGHT_TYPE, next));
 }
 #include "tiles_matrix.glsl"
 

@@ -1,0 +1,92 @@
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.export import Dim
+
+from vkcore.testing import assert_matches_eager
+
+PLUGINS = ["vk-conv"]
+SIZE = (5, 4, 9)
+# No image becomes one pixel wide: PyTorch's antialiasing on the CPU then repeats the first row.
+TARGETS = [
+    {"size": (3, 11, 1)},
+    {"size": (5, 8, 4)},
+    {"scale_factor": (1.1, 2.1, 0.6)},
+    {"scale_factor": (2, 0.55, 17.3)},
+]
+
+
+def resized(x, **options):
+    axes = x.dim() - 2
+    return [F.interpolate(x, **{key: value[:axes] for key, value in each.items()}, **options) for each in TARGETS]
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+def test_nearest(mode):
+    inputs = [torch.randn(2, 3, *SIZE[:axes]) for axes in (1, 2, 3)]
+    assert_matches_eager(lambda xs: [resized(x, mode=mode) for x in xs], [inputs], plugins=PLUGINS, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("mode", "axes", "antialias"),
+    [
+        ("linear", 1, False),
+        ("bilinear", 2, False),
+        ("trilinear", 3, False),
+        ("bicubic", 2, False),
+        ("bilinear", 2, True),
+        ("bicubic", 2, True),
+    ],
+)
+def test_interpolation(mode, axes, antialias):
+    def function(x):
+        return [resized(x, mode=mode, align_corners=align, antialias=antialias) for align in (False, True)]
+
+    assert_matches_eager(function, [torch.randn(2, 3, *SIZE[:axes])], plugins=PLUGINS)
+
+
+def test_channels_last_at_sizes_below_the_bounds():
+    model = torch.nn.Sequential(
+        torch.nn.Conv2d(12, 12, 3, 2, 1, groups=12),
+        torch.nn.Upsample(scale_factor=2),
+        torch.nn.Upsample((7, 5), mode="bilinear"),
+    )
+    assert_matches_eager(
+        model,
+        [torch.randn(3, 12, 24, 20)],
+        more_args=[[torch.randn(1, 12, 9, 13)]],
+        dynamic_shapes=[{0: Dim("batch", max=3), 2: Dim.DYNAMIC, 3: Dim.DYNAMIC}],
+        plugins=PLUGINS,
+    )
+
+
+@pytest.mark.parametrize(
+    ("mode", "axes"), [("bilinear", 2), ("nearest", 2), ("bicubic", 2), ("bilinear", 3), ("nearest", 3)]
+)
+def test_grid_sample(mode, axes):
+    def function(x, grid):
+        options = itertools.product(["zeros", "border", "reflection"], [False, True])
+        return [F.grid_sample(x, grid, mode, outside, align) for outside, align in options]
+
+    grid = 1.5 * torch.randn(2, *(6, 7, 2)[:axes], axes)
+    assert_matches_eager(function, [torch.randn(2, 3, *(5, 4, 1)[:axes]), grid], plugins=PLUGINS)
+
+
+@pytest.mark.parametrize("axes", [2, 3])
+def test_grid_positions_far_outside(axes):
+    def function(x, grid):
+        return [F.grid_sample(x, grid, mode, "zeros", False) for mode in ("bilinear", "nearest")]
+
+    choices = torch.tensor([0.3, -0.4, 0.1, 1e30, -1e12, torch.inf, torch.nan])
+    grid = choices[torch.randint(7, (1, *(9, 8, 2)[:axes], axes))]
+    assert_matches_eager(function, [torch.randn(1, 2, *SIZE[:axes]), grid], plugins=PLUGINS)
+
+
+def test_fold():
+    def function(blocks, unbatched):
+        return F.fold(blocks, (7, 8), (2, 3), (2, 1), (1, 0), (2, 3)), F.fold(unbatched, (4, 5), 2)
+
+    program = assert_matches_eager(function, [torch.randn(2, 18, 8), torch.randn(8, 12)], plugins=PLUGINS)
+    assert program.report.ops == {"aten.col2im.default": 2}
