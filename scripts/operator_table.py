@@ -3,6 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
+from vkcore.plugin import HostOp
 from vkcore.registry import selection
 
 ROOT = Path(__file__).parent.parent
@@ -15,7 +16,7 @@ def table() -> str:
     rows = defaultdict(set)
     for op, impls in registry.impls.items():
         for plugin, impl in impls:
-            rows[plugin, "host" if not hasattr(impl, "build") else "view" if impl.is_view else "kernel"].add(op)
+            rows[plugin, "host" if isinstance(impl, HostOp) else "view" if impl.is_view else "kernel"].add(op)
     for op, (plugin, _) in registry.decompositions.items():
         rows[plugin, "decomposed"].add(op)
     for op, plugin in registry.ephemeral.items():

@@ -237,7 +237,7 @@ def main():
     if unknown := set(options.operators) - OPERATORS.keys():
         parser.error(f"the database has no operator {', '.join(sorted(unknown))}")
     names = options.operators or OPERATORS
-    tasks = [(name, dtype, options.samples, options.seed) for dtype in options.dtypes for name in names]
+    tasks = [(name, dtype, options.samples, options.seed) for name in names for dtype in options.dtypes]
     torch.set_num_threads(1)
     vkcore.compile(torch.nn.ReLU(), (torch.ones(1),))  # so that the workers inherit PyTorch's lazy imports
     gc.freeze()

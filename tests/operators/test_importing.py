@@ -22,6 +22,7 @@ def test_as_strided_reads_the_storage_as_eager_lays_it_out(options):
             (x.t() * 2).as_strided((5,), (2,)),
             x.t().contiguous().as_strided((5,), (2,)),
             x.t().as_strided_scatter(x[0, :3], (3,), (5,), 2),
+            torch.ops.aten.resize(x[:2].t().contiguous(), [2, 5]),
             x[1:].as_strided((x.shape[0] - 1, 2), (6, 2)),
         )
 

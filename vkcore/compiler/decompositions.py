@@ -1,5 +1,6 @@
 """Which ATen ops are broken up while tracing."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -26,6 +27,7 @@ def _table(kept: frozenset[str], asked: frozenset[tuple[str, Decomposition]]) ->
         for op, function in torch.export.default_decompositions().materialize().items()
         if str(op) not in kept
     }
+    table[torch.ops.aten.resize.default] = _resize
     table[torch.ops.aten.unique_consecutive.default] = _unique_consecutive
     for plugin, record in asked:
         op = aten.lookup(record.op)
@@ -43,3 +45,14 @@ def _unique_consecutive(x: Any, return_inverse: bool = False, return_counts: boo
     if dim is None or dim >= 0 or not x.dim():
         return NotImplemented
     return torch.ops.aten.unique_consecutive(x, return_inverse, return_counts, dim + x.dim())
+
+
+def _resize(x: Any, size: Any, *, memory_format: Any = None) -> Any:
+    """`resize_` keeps the storage, which only as_strided can name in a graph. New elements are zeros."""
+    if memory_format is None and list(size) == list(x.shape):
+        return x.clone()
+    count, layouts = math.prod(size), torch._prims_common
+    stored = x.as_strided([torch.sym_min(count, x.numel())], [1])
+    is_plain = memory_format in (None, torch.contiguous_format)
+    strides = (layouts.make_contiguous_strides_for if is_plain else layouts.make_channels_last_strides_for)(size)
+    return torch.constant_pad_nd(stored, [0, count - stored.numel()]).as_strided(size, strides)

@@ -95,6 +95,7 @@ class Importer:
 
     def user_input(self, node: Any, spec: Any) -> Any:
         example = node.meta.get("val")
+        item: Any
         if isinstance(example, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool):
             item = self.targets[node.name] = self.value(example, node.name)
             self.graph.inputs.append(item)

@@ -54,6 +54,9 @@ float vk_step(uint word, float a, float b, float c) {
     return round_to(int(word >> 8) & 3, y);
 }
 
+// A zero is hidden from the compiler, since lavapipe 22 folds NaN * 0 to 0 whatever it is told. Grids have one layer.
+float vk_number(float x) { return x == 0.0 ? uintBitsToFloat(floatBitsToUint(x) | (gl_NumWorkGroups.z - 1u)) : x; }
+
 // Steps are expanded, not looped over: only then does every driver fold them.
 #define VK_STEP(i, word) \
     if (i < STEP_COUNT) r[14 + i] = y = vk_step(word, r[(word >> 10) & 31u], r[(word >> 15) & 31u], r[(word >> 20) & 31u]);
@@ -62,8 +65,8 @@ float vk_step(uint word, float a, float b, float c) {
 float run_formula(float x0, float x1, float x2, float x3, float x4, float x5) {
     float r[32], y = x0;
     r[0] = x0; r[1] = x1; r[2] = x2; r[3] = x3; r[4] = x4; r[5] = x5;
-    r[6] = NUMBER_0; r[7] = NUMBER_1; r[8] = NUMBER_2; r[9] = NUMBER_3;
-    r[10] = NUMBER_4; r[11] = NUMBER_5; r[12] = NUMBER_6; r[13] = NUMBER_7;
+    r[6] = vk_number(NUMBER_0); r[7] = vk_number(NUMBER_1); r[8] = vk_number(NUMBER_2); r[9] = vk_number(NUMBER_3);
+    r[10] = vk_number(NUMBER_4); r[11] = vk_number(NUMBER_5); r[12] = vk_number(NUMBER_6); r[13] = vk_number(NUMBER_7);
     VK_STEP(0, STEP_0) VK_STEP(1, STEP_1) VK_STEP(2, STEP_2) VK_STEP(3, STEP_3)
     VK_STEP(4, STEP_4) VK_STEP(5, STEP_5) VK_STEP(6, STEP_6) VK_STEP(7, STEP_7)
     VK_STEP(8, STEP_8) VK_STEP(9, STEP_9) VK_STEP(10, STEP_10) VK_STEP(11, STEP_11)

@@ -25,6 +25,7 @@ UNARY = {name: operator.attrgetter(name)(torch) for name in NAMES.split()} | {
     "hardtanh": F.hardtanh,
     "gelu": lambda x: F.gelu(x.clamp(-1e30, 1e30)),
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "polygamma": lambda x: x.abs().clamp(1e-6, 1e6).polygamma(2),
     "times_zero": lambda x: x * 0,
     "minus_itself": lambda x: x - x,
     "over_itself": lambda x: x / x,
@@ -115,6 +116,22 @@ def test_operands_are_promoted_as_in_pytorch():
     args = [floats.to(dtype) for dtype in (torch.half, torch.bfloat16)] + [floats + 0]
     args += [integers.to(dtype) for dtype in (torch.uint8, torch.int8, torch.int64)] + [integers > 0]
     assert_matches_eager(function, args, tolerance=1e-6)
+
+
+def test_numbers_beyond_the_range_of_a_tensor():
+    def function(byte, word):
+        return (
+            byte == 300,
+            byte < 300,
+            byte > -1,
+            byte + 300,
+            byte // 300,
+            word >= 2**32,
+            word * 2**32,
+            word == 2**32 + 1,
+        )
+
+    assert_matches_eager(function, (torch.tensor([44, 200, 0]).byte(), torch.tensor([1, -5, 0]).int()))
 
 
 def test_integer_division_by_zero_is_an_error():

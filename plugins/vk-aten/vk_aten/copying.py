@@ -1,6 +1,7 @@
 """Ops that move elements to places known from the shapes alone: casts, joins, pads and updates of a view."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -24,6 +25,20 @@ def _cast_formula(node: Node, x: Expr, *_: Any) -> Expr | None:
 @OPS.op("_to_copy", same_shape, formula=_cast_formula)
 def _cast(call: Call, x: Tensor, *_: Any) -> Tensor:
     return x if x.dtype == call.dtypes[0] else call.copy(x, output_like(call, [x]))
+
+
+def _reinterpreted_shape(x: Tensor, dtype: str) -> Shape:
+    size = Tensor.allocate((), dtype).itemsize
+    if size == x.itemsize:
+        return x.shape
+    require(x.rank and x.shape[-1] * x.itemsize % size == 0, f"{x.dtype}{list(x.shape)} cannot be read as {dtype}")
+    return (*x.shape[:-1], x.shape[-1] * x.itemsize // size)
+
+
+@OPS.op("view.dtype view_copy.dtype", _reinterpreted_shape)
+def _reinterpret(call: Call, x: Tensor, dtype: str) -> Tensor:
+    x, like = call.dense(x), Tensor.allocate(call.shapes[0], dtype)
+    return _cast(call, replace(like, storage=x.storage, offset=x.extent[0] // like.itemsize))
 
 
 def fit_source(source: Tensor, shape: Sequence[int]) -> Tensor:

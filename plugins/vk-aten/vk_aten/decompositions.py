@@ -28,7 +28,7 @@ def native_dropout(x: Tensor, p: float, train: bool | None) -> Any:
 
 
 def searchsorted(rows: Tensor, x: Any, **options: Any) -> Tensor:
-    return torch.searchsorted(rows, torch.scalar_tensor(x, dtype=torch.result_type(rows, x)), **options)
+    return torch.searchsorted(rows, rows.new_full((), x, dtype=torch.result_type(rows, x)), **options)
 
 
 def bucketize(x: Any, boundaries: Tensor, **options: Any) -> Tensor:
@@ -45,7 +45,7 @@ def _cdist_forward(one: Tensor, other: Tensor, p: float, compute_mode: int | Non
 
 def _pdist_forward(x: Tensor, p: float = 2) -> Tensor:
     count = x.shape[0]
-    rows, pairs = torch.arange(count), torch.arange(count * (count - 1) // 2)
+    rows, pairs = (torch.arange(end, device=x.device) for end in (count, count * (count - 1) // 2))
     starts = rows * count - rows * (rows + 1) // 2
     first = torch.searchsorted(starts, pairs, right=True) - 1
     return _distances(x[first] - x[pairs - starts[first] + first + 1], p)
@@ -66,7 +66,7 @@ def _embedding_bag(
     count, rows = offsets.shape[0] - include_last_offset, _widened(weight.index_select(0, indices))
     if per_sample_weights is not None:
         rows = rows * per_sample_weights.unsqueeze(1)
-    bags = torch.searchsorted(offsets, torch.arange(indices.shape[0]), right=True) - 1
+    bags = torch.searchsorted(offsets, torch.arange(indices.shape[0], device=indices.device), right=True) - 1
     bags = torch.where(indices == padding_idx, count, bags)  # a spare bag takes what belongs to none
     result = rows.new_zeros(count + 1, weight.shape[1])
     if mode == 2:
@@ -156,14 +156,3 @@ def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Any:
 
 def unbind_copy(x: Tensor, dim: int = 0) -> list[Tensor]:
     return [x.select(dim, index).clone() for index in range(x.shape[dim])]
-
-
-def resize(x: Tensor, size: Sequence[int], *, memory_format: Any = None) -> Any:
-    """What `resize_` becomes in a functional graph. New elements are zeros."""
-    if memory_format not in (None, torch.contiguous_format):
-        return NotImplemented
-    if list(size) == list(x.shape):
-        return x.clone()
-    count = math.prod(size)
-    stored = x.as_strided([torch.sym_min(count, x.numel())], [1])
-    return torch.constant_pad_nd(stored, [0, count - stored.numel()]).view(size)

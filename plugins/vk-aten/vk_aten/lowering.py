@@ -11,7 +11,7 @@ from vkcore.plugin import GPU_DTYPES, Decomposition
 _OURS = (
     "addbmm var_mean.correction native_dropout searchsorted.Scalar bucketize.Tensor bucketize.Scalar _cdist_forward "
     "_pdist_forward _embedding_bag _embedding_bag_forward_only kthvalue median median.dim nanmedian nanmedian.dim put "
-    "index_reduce special_spherical_bessel_j0 polygamma _trilinear histc unbind_copy.int resize"
+    "index_reduce special_spherical_bessel_j0 polygamma _trilinear histc unbind_copy.int"
 )
 # PyTorch has these, but does not apply them when it exports.
 _PYTORCHS = (

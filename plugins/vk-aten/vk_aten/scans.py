@@ -50,6 +50,8 @@ def _running_extreme(op: Combine, call: Call, x: Tensor, axis: int) -> None:
     best = scan_rows(call, op, x, axis_last(call.output(0), axis))
     if not call.used[1]:
         return
+    if best.dtype != x.dtype:  # stored as halves, they no longer equal their sources
+        best = scan_rows(call, op, x, call.empty(x.shape, x.dtype))
     leads = call.empty(x.shape, "bool")
     if x.dtype in FLOATS:
         evaluate(call, lambda x, best: Expr.of("eq", x, best) + Expr.of("ne", x, x), (x, best), leads)
