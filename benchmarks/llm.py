@@ -11,6 +11,7 @@ import json
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -37,10 +38,14 @@ class Work(NamedTuple):
 
 WORKS = {"decode 128": Work(0, 128), "prefill 512": Work(512, 0), "decode 128 at depth 4096": Work(0, 128, 4096)}
 DEEP_SHAPES = ("llama-3.2-1b", "tiny")
-FUSIONS = ("merge-projections", "prologues", "epilogues", "chains")
+FUSIONS = ("kept-rows", "merge-projections", "prologues", "epilogues", "chains")
 WITHOUT_PLUGINS = ["vk-fusion", *(f"vk-fusion:{name}" for name in FUSIONS), "vk-attention", "vk-attention:cache-write"]
 WITHOUT_PLUGINS += ["vk-rope", "vk-prepack", "vk-squeeze"]
 WITHOUT_FEATURES = ["dot", "matrix"]
+
+
+def progress(text: str) -> None:
+    print(time.strftime("%X"), text, file=sys.stderr)
 
 
 def works_of(name: str) -> dict[str, Work]:
@@ -109,7 +114,9 @@ def check_logits(name: str, rows: list[dict[str, Any]]) -> None:
     model.to(device)
     for row in rows:
         with torch.no_grad():
-            expected = model(torch.tensor([row.pop("ids")], device=device), logits_to_keep=1).logits[0, -1].cpu().numpy()
+            expected = (
+                model(torch.tensor([row.pop("ids")], device=device), logits_to_keep=1).logits[0, -1].cpu().numpy()
+            )
         row["logit error"] = float(np.abs(row.pop("logits") - expected).max() / np.abs(expected).max())
 
 
@@ -119,17 +126,21 @@ def measure(options: argparse.Namespace, folder: Path) -> list[dict[str, Any]]:
     paths = {variant: folder / f"{variant[0]}{variant[1].replace(':', '-')}.vkp" for variant in variants}
     cores = os.cpu_count() or 1
     with ProcessPoolExecutor(cores, multiprocessing.get_context("spawn")) as pool:
-        jobs = [pool.submit(compile_to, *key, path, 1 if key[1] else max(1, cores // 4)) for key, path in paths.items()]
+        jobs = [pool.submit(compile_to, *key, path, 1 if key[1] else max(1, cores // 3)) for key, path in paths.items()]
         for name in options.shapes if options.peer else ():
             jobs.append(pool.submit(llama_cpp_peer.write_model, SHAPES[name], folder / f"{name}.gguf"))
+        random_llama(SHAPES["tiny"])  # imports what the check needs while the workers are busy
         for job in jobs:
             job.result()
+    progress("compiled")
     paths |= {(options.ablate, feature): paths[options.ablate, ""] for feature in WITHOUT_FEATURES if options.ablate}
     rows = [row for key, path in paths.items() for row in time_ours(*key, path)]
+    progress("timed vkcore")
     for row in rows:
         if options.peer and not row["without"]:
             path = folder / f"{row['shape']}.gguf"
             row["llama.cpp"] = llama_cpp_peer.tokens_per_second(path, *WORKS[row["work"]], ROUNDS, RUNS)
+    progress("checking logits")
     for name in options.shapes:
         check_logits(name, [row for row in rows if row["shape"] == name])
     return rows
@@ -137,7 +148,9 @@ def measure(options: argparse.Namespace, folder: Path) -> list[dict[str, Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("shapes", nargs="*", default=[name for name in SHAPES if name != "tiny"], help=", ".join(SHAPES))
+    parser.add_argument(
+        "shapes", nargs="*", default=[name for name in SHAPES if name != "tiny"], help=", ".join(SHAPES)
+    )
     parser.add_argument("--no-peer", dest="peer", action="store_false", help="do not run llama-bench")
     parser.add_argument("--ablate", metavar="SHAPE", help="also time this shape with each optimisation off")
     parser.add_argument("--json", type=Path, help="write the rows to this file")
@@ -149,7 +162,9 @@ def main() -> None:
         rows = measure(options, options.keep or Path(folder))
     if options.json:
         options.json.write_text(json.dumps(rows, indent=1) + "\n")
-    print("| shape | without | work | vkcore | llama.cpp | ratio | logit error | re-recorded | MiB |\n" + "|---" * 9 + "|")
+    print(
+        "| shape | without | work | vkcore | llama.cpp | ratio | logit error | re-recorded | MiB |\n" + "|---" * 9 + "|"
+    )
     for row in rows:
         peer = f"{row['llama.cpp']:,.0f} | {row['ours'] / row['llama.cpp']:.2f}" if "llama.cpp" in row else " | "
         checks = f"{row['logit error']:.1e} | {row['re-recorded']} | {row['device MiB']:,.0f}"

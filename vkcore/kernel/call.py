@@ -194,7 +194,7 @@ class Call:
         steps, operands, paired = self.epilogue or Epilogue(())
         if y.dtype not in FLOATS or len(operands) > formula.MAX_EPILOGUE_OPERANDS:
             raise ValueError("an epilogue needs a float result and at most three operands")
-        part = Part(writes={"y": stored}, constants={"PAIRED": bool(paired)})
+        part = Part(writes={"y": stored}, constants={"PAIRED": bool(paired), "WHOLE_QUADS": matrix[1] % 4 == 0})
         if self.epilogue:
             part.constants |= formula.encode(steps, 2 + len(operands))
         for index in range(formula.MAX_EPILOGUE_OPERANDS):

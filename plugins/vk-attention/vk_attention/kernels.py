@@ -11,7 +11,7 @@ MASK_SPANS, CACHE_SLOTS, CACHE_WRITE, ATTEND, ATTEND_MATRIX, ATTEND_ONE = (
     for name in ("mask_spans", "cache_slots", "cache_write", "attend", "attend_matrix", "attend_one")
 )
 _HEADS_LAST = (0, 2, 1, 3)  # the layout that the output projection wants
-_MAX_SPLITS = 32
+_MAX_SPLITS = 16
 
 
 def build_spans(call: Call, mask: Tensor) -> Tensor:
@@ -145,7 +145,9 @@ def _packed_heads(call: Call, x: Tensor) -> tuple[Tensor, int]:
 
 def _decode_shape(call: Call, batch: int, heads: int, group: int, dim: int, keys: int) -> tuple[int, int, int]:
     """Heads of a workgroup, passes of 64 keys in a tile, and workgroups that share the keys."""
-    own_heads = max(count for count in range(1, 5) if group % count == 0)
+    # Sharing loads between heads pays only while the workgroups still outnumber the compute units.
+    most = min(4, int(batch * heads * _MAX_SPLITS / (1.5 * call.features.compute_units)))
+    own_heads = max(count for count in range(1, max(most, 1) + 1) if group % count == 0)
     passes = 2 if dim <= 128 else 1
     units = batch * heads // own_heads
     # A power of two, so that a growing cache needs few pipelines.
@@ -206,7 +208,10 @@ def _attend_many(call: Call, q: Tensor, k: Tensor, v: Tensor, common: Part) -> N
     else:
         shader, rows, tile, alignment = ATTEND, 32, 16 if max(dim, v.shape[3]) <= 128 else 4, 4
         workgroup, constants = 4 * rows, {}
-    tensors = {name: x if x.is_aligned(1 if x.shape[3] % 4 else alignment) else call.dense(x) for name, x in zip("qkv", (q, k, v), strict=True)}
+    tensors = {
+        name: x if x.is_aligned(1 if x.shape[3] % 4 else alignment) else call.dense(x)
+        for name, x in zip("qkv", (q, k, v), strict=True)
+    }
     steps = {
         f"{name}_{axis}_step": stride
         for name, x in tensors.items()

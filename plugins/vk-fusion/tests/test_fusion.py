@@ -127,3 +127,25 @@ def test_epilogue_operands_of_any_layout_and_results_that_others_need():
     left = kernels(assert_matches_eager(Operands(), inputs))
     assert left.pop("aten.linear.default") == 3 and left.pop("aten.relu.default") == 1
     assert set(left) <= {"aten.select.int"}
+
+
+class LastRow(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.RMSNorm(8, eps=1e-5), nn.Linear(8, 12), nn.Linear(12, 8)
+
+    def forward(self, x, per_row):
+        mixed = x.cumsum(1)
+        y = mixed + self.down(self.up(self.norm(mixed)).relu()) * per_row
+        return y[:, -1:], self.up(x)[..., 2:], (x.sin() + 1)[:, ::2], x.sin()
+
+
+def test_only_kept_rows_are_computed():
+    rows = Dim("rows", min=3, max=9)
+    program = assert_matches_eager(
+        LastRow(),
+        (torch.randn(2, 5, 8), torch.randn(5, 1)),
+        more_args=[(torch.randn(2, 9, 8), torch.randn(9, 1))],
+        dynamic_shapes=({1: rows}, {0: rows}),
+    )
+    assert sum(node.output.shape[1] == 1 for node in program.graph.find("aten.linear.default")) == 2

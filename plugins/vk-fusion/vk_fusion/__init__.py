@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from vk_fusion import chains, norms
 from vk_fusion.epilogues import fuse_epilogues
 from vk_fusion.projections import merge_projections
+from vk_fusion.rows import hoist_slices
 from vkcore.plugin import FLOATS, OpImpl, Pass, Pattern, ResizeFn, hookimpl
 
 VKCORE_API = 1
@@ -17,6 +18,7 @@ def vk_pattern() -> Iterator[Pattern]:
 
 @hookimpl
 def vk_pass() -> Iterator[Pass]:
+    yield Pass("kept-rows", hoist_slices, phase="fuse", before=["chains", "merge-projections", "epilogues"])
     yield Pass("chains", chains.fuse_chains, phase="fuse")
     yield Pass("merge-projections", merge_projections, phase="fuse", after=["chains"])
     yield Pass("epilogues", fuse_epilogues, phase="fuse", after=["chains", "merge-projections"])

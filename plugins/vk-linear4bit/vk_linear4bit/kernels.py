@@ -12,6 +12,7 @@ MATVEC, MATVEC_DOT, MATMUL, MATMUL_MATRIX, LOOKUP = (
 )
 _BLOCK = 32  # weights in one 16-byte load
 _FEW_ROWS = 4
+_MAX_TURNS = 64
 _MAX_MATVEC_DEPTH = 1 << 17  # some drivers end long loops silently
 
 
@@ -53,12 +54,17 @@ class MatvecShape(NamedTuple):
     lanes: int  # that share a row
     rows: int  # of each lane
     unroll: int  # loads in flight for each row
+    resident: int  # workgroups that a compute unit runs at once
 
 
 def _matvec_shape(call: Call, cols: int, blocks: int, paired: bool) -> MatvecShape:
-    lanes = min(call.features.subgroup_size, 32)
-    rows = 2 if paired or cols >= 16 * call.features.compute_units else 1
-    return MatvecShape(256, lanes, rows, min(4 // rows, -(-blocks // lanes)))
+    """The largest workgroup that leaves no compute unit idle, since each workgroup stages x for itself."""
+    features, rows = call.features, 2 if paired else 1
+    lanes = min(features.subgroup_size, 8 if blocks < 32 and cols >= 128 * features.compute_units else 32)
+    fitting = (size for size in (1024, 512) if size <= features.max_workgroup)
+    workgroup = next((size for size in fitting if cols * lanes >= 0.9 * features.compute_units * size * rows), 256)
+    unroll = 3 if lanes == 8 and blocks < 32 else 1 if paired and workgroup == 1024 else 2
+    return MatvecShape(workgroup, lanes, rows, min(unroll, -(-blocks // lanes)), 1024 // workgroup)
 
 
 def build_linear(call: Call, x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None) -> None:
@@ -90,9 +96,12 @@ def build_linear(call: Call, x: Tensor, packed: Tensor, scales: Tensor, bias: Te
         }
         weight, eps = call.norm or (None, 0.0)
         reads |= {"x": call.dense(x), "norm_weight": weight and call.dense(weight.broadcast_to([depth]))}
-        params = {"tokens": rows, "cols": cols, "eps": float(eps)}
+        batches = -(-cols // (shape.workgroup // shape.lanes * shape.rows))
+        turns = -(-rows * batches // (shape.resident * call.features.compute_units))
+        turns = min(turns, _MAX_TURNS) if constants["STAGED"] >= constants["BLOCKS"] else 1
+        params = {"tokens": rows, "cols": cols, "turns": turns, "eps": float(eps)}
         shader, workgroup = MATVEC_DOT if with_dot else MATVEC, shape.workgroup
-        groups = rows * -(-cols // (workgroup // shape.lanes * shape.rows))
+        groups = rows * -(-batches // turns)
     call.dispatch(
         shader, groups=groups, workgroup=workgroup, reads=reads, params=params, constants=constants, parts=parts
     )

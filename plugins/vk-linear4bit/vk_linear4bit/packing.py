@@ -33,10 +33,13 @@ def quantize(weight: np.ndarray, group_size: int) -> tuple[np.ndarray, np.ndarra
         high, low = groups.amax(1, keepdim=True), groups.amin(1, keepdim=True)
         scale = torch.where(high > -low, high, low) / -8
         inverse = scale.reciprocal().nan_to_num_(posinf=0, neginf=0)
-        levels = (groups * inverse).add_(8.5).clamp_(0, 15).to(torch.uint8).reshape(-1, 2, 2, 2)
-        # Element 4a + 2b + c goes to nibble 4c + 2a + b, which is half b of byte 2c + a.
-        bytes_ = levels[:, :, 0] | levels[:, :, 1] << 4
-        packed[start : start + step] = bytes_.transpose(1, 2).reshape(-1, depth // 2).numpy()
+        levels = (groups * inverse).add_(8.5).clamp_(0, 15).to(torch.int32).to(torch.uint8).view(torch.int64)
+        # Eight levels, a byte each. Folding leaves pairs in bytes 0, 1, 4 and 5, which go to bytes 0, 2, 1 and 3.
+        levels |= levels >> 12
+        levels &= 0xFFFF_0000_FFFF
+        words = (levels & 0xFF_0000_00FF) | (levels & 0xFF00_0000_FF00) << 8
+        words = (words | words >> 24 & 0xFF00_FF00).to(torch.int32)
+        packed[start : start + step] = words.view(torch.uint8).reshape(-1, depth // 2).numpy()
         scales[start : start + step] = scale.half().reshape(-1, depth // group_size).numpy()
     return packed, scales
 

@@ -4,13 +4,12 @@
 
 struct RawB { uvec4 words; uint scale; };
 #define B_SPAN 32u
-#define RAW_B_ZERO RawB(uvec4(0u), 0u)
 
-uvec4 fetch_a(uint batch, uint row, uint k) { return AT_32x4(x, row * (BLOCKS * 4u) + k / 8u); }
+uvec4 fetch_a(uint batch, uint row, uint k) { return READ_32x4(x, row * (BLOCKS * 4u) + k / 8u); }
 
 RawB fetch_b(uint batch, uint col, uint k) {
     uint block = col * BLOCKS + k / 32u;
-    return RawB(AT_32x4(packed, block), uint(AT_16(scales, block / GROUP_BLOCKS)));
+    return RawB(READ_32x4(packed, block), READ_16(scales, block / GROUP_BLOCKS));
 }
 
 // A nibble under the exponent bits of 1024 is 1024 + nibble; four bits higher, under those of 64, it is 64 + nibble.

@@ -3,7 +3,7 @@
 //   Staged load_staged(uint block)
 //   float block_dot(Staged staged, uvec4 words)
 const uint STEP = LANES * UNROLL;
-shared float squares_of_subgroup[256 / SUBGROUP];
+shared float squares_of_subgroup[WORKGROUP / SUBGROUP];
 uvec4 next_words[UNROLL * ROWS];
 uint next_scales[UNROLL * ROWS];
 
@@ -12,90 +12,102 @@ void fetch_weights(uint first_row, uint first_block) {
         uint block = first_block + u * LANES;
         [[unroll]] for (uint r = 0u; r < ROWS; r++) {
             uint at = min(first_row + r, cols - 1u) * BLOCKS + (BLOCKS % STEP == 0u ? block : min(block, BLOCKS - 1u));
-            next_words[u * ROWS + r] = AT_32x4(packed, at);
-            next_scales[u * ROWS + r] = uint(AT_16(scales, at / GROUP_BLOCKS));
+            next_words[u * ROWS + r] = READ_32x4(packed, at);
+            next_scales[u * ROWS + r] = READ_16(scales, at / GROUP_BLOCKS);
         }
+    }
+}
+
+// Eight elements, or ones if there is no tensor.
+void load_word(uint64_t base, int type, uint word, out vec4 low, out vec4 high) {
+    low = high = vec4(1.0);
+    if (type == F32) {
+        low = uintBitsToFloat(READ_32x4(base, 2u * word));
+        high = uintBitsToFloat(READ_32x4(base, 2u * word + 1u));
+    } else if (type != NONE) {
+        uvec4 bits = READ_32x4(base, word);
+        low = vec4(unpack_pair(type, bits.x), unpack_pair(type, bits.y));
+        high = vec4(unpack_pair(type, bits.z), unpack_pair(type, bits.w));
     }
 }
 
 // Returns this thread's part of the sum of squares. The norm's own factor is applied to the results, at the end.
 float stage_x(uint token, uint first_block) {
-    const uint TURNS = (4u * STAGED + WORKGROUP - 1u) / WORKGROUP, BATCH = TURNS < 4u ? TURNS : 4u;
+    const uint ROUNDS = (4u * STAGED + WORKGROUP - 1u) / WORKGROUP, BATCH = ROUNDS < 4u ? ROUNDS : 4u;
     uint words = 4u * min(STAGED, BLOCKS - first_block);
     float squares = 0.0;
-    [[unroll]] for (uint turn = 0u; turn < TURNS; turn += BATCH) {
-        vec4 values[2u * BATCH], factors[2u * BATCH];
-        [[unroll]] for (uint i = 0u; i < 2u * BATCH; i++) {
-            uint word = min(local_index() + (turn + i / 2u) * WORKGROUP, words - 1u), quad = 8u * first_block + 2u * word + i % 2u;
-            values[i] = load_float4(x, X_TYPE, token * (8u * BLOCKS) + quad);
-            factors[i] = NORM_WEIGHT_TYPE == NONE ? vec4(1.0) : load_float4(norm_weight, NORM_WEIGHT_TYPE, quad);
+    for (uint first = local_index(); first < words; first += BATCH * WORKGROUP) {
+        vec4 lows[BATCH], highs[BATCH], low_factors[BATCH], high_factors[BATCH];
+        [[unroll]] for (uint i = 0u; i < BATCH; i++) {
+            uint word = 4u * first_block + min(first + i * WORKGROUP, words - 1u);
+            load_word(x, X_TYPE, token * (4u * BLOCKS) + word, lows[i], highs[i]);
+            load_word(norm_weight, NORM_WEIGHT_TYPE, word, low_factors[i], high_factors[i]);
         }
         [[unroll]] for (uint i = 0u; i < BATCH; i++) {
-            uint word = local_index() + (turn + i) * WORKGROUP;
+            uint word = first + i * WORKGROUP;
             if (word >= words) continue;
-            vec4 low = values[2u * i], high = values[2u * i + 1u];
-            if (NORM) squares += dot(low, low) + dot(high, high);
-            stage_word(word / 4u, word % 4u, low * factors[2u * i], high * factors[2u * i + 1u]);
+            if (NORM) squares += dot(lows[i], lows[i]) + dot(highs[i], highs[i]);
+            stage_word(word / 4u, word % 4u, lows[i] * low_factors[i], highs[i] * high_factors[i]);
         }
     }
     return squares;
 }
 
+// Staging x costs as much as many rows do, so a workgroup takes `turns` batches of rows where x fits shared memory.
 void multiply() {
+    const uint TURN_ROWS = WORKGROUP / LANES * ROWS, SPAN = PAIRED ? 2u : 1u;
     uint token = group_index() % tokens, lane = local_index() % LANES;
-    uint first_row = (group_index() / tokens * (WORKGROUP / LANES) + local_index() / LANES) * ROWS;
+    uint first_row = group_index() / tokens * turns * TURN_ROWS + local_index() / LANES * ROWS;
+    float squares = 0.0, norm_factor = 1.0;
     fetch_weights(first_row, lane);
-
-    // Lane i finishes the i-th result of its rows. What it needs for that is loaded now, behind the weights.
-    const uint SPAN = PAIRED ? 2u : 1u;
-    uint own_row = first_row + lane * SPAN;
-    bool finishes = lane * SPAN < ROWS && own_row < cols;
-    vec3 operands = vec3(0.0);
-    vec2 offsets = vec2(0.0);
-    if (finishes) {
-        operands = load_operands(token, own_row / SPAN, cols / SPAN);
+    for (uint turn = 0u; turn < turns; turn++, first_row += TURN_ROWS) {
+        // Lane i finishes the i-th result of its rows. What it needs for that is loaded now, behind the weights.
+        uint own_row = min(first_row + lane * SPAN, cols - SPAN);
+        vec3 operands = load_operands(token, own_row / SPAN, cols / SPAN);
+        vec2 offsets = vec2(0.0);
         if (BIAS_TYPE != NONE) offsets = vec2(load_float(bias, BIAS_TYPE, own_row), load_float(bias, BIAS_TYPE, own_row + SPAN - 1u));
-    }
 
-    float sums[ROWS], squares = 0.0;
-    [[unroll]] for (uint r = 0u; r < ROWS; r++) sums[r] = 0.0;
-    for (uint chunk = 0u; chunk < BLOCKS; chunk += STAGED) {
-        if (chunk > 0u) barrier();
-        squares += stage_x(token, chunk);
-        if (NORM) {
-            float total = subgroupAdd(squares);
-            if (subgroupElect()) squares_of_subgroup[gl_SubgroupID] = total;
-        }
-        barrier();
-        for (uint start = 0u; start < STAGED && chunk + start < BLOCKS; start += STEP) {
-            uvec4 words[UNROLL * ROWS];
-            uint word_scales[UNROLL * ROWS];
-            [[unroll]] for (uint i = 0u; i < UNROLL * ROWS; i++) {
-                words[i] = next_words[i];
-                word_scales[i] = next_scales[i];
+        float sums[ROWS];
+        [[unroll]] for (uint r = 0u; r < ROWS; r++) sums[r] = 0.0;
+        for (uint chunk = 0u; chunk < BLOCKS; chunk += STAGED) {
+            if (turn == 0u) {
+                if (chunk > 0u) barrier();
+                squares += stage_x(token, chunk);
+                float total = NORM ? subgroupAdd(squares) : 0.0;
+                if (NORM && subgroupElect()) squares_of_subgroup[gl_SubgroupID] = total;
+                barrier();
+                if (NORM) {
+                    total = 0.0;
+                    for (uint i = gl_SubgroupInvocationID; i < WORKGROUP / SUBGROUP; i += SUBGROUP) total += squares_of_subgroup[i];
+                    norm_factor = safe_rsqrt(subgroupAdd(total) / float(32u * BLOCKS) + eps);
+                }
             }
-            if (chunk + start + STEP < BLOCKS) fetch_weights(first_row, chunk + start + STEP + lane);
-            [[unroll]] for (uint u = 0u; u < UNROLL; u++) {
-                uint block = start + u * LANES + lane;
-                if (BLOCKS % STEP != 0u && chunk + block >= BLOCKS) continue;
-                Staged staged = load_staged(block);
-                [[unroll]] for (uint r = 0u; r < ROWS; r++)
-                    sums[r] += block_dot(staged, words[u * ROWS + r]) * unpackHalf2x16(word_scales[u * ROWS + r]).x;
+            for (uint start = 0u; start < STAGED && chunk + start < BLOCKS; start += STEP) {
+                uvec4 words[UNROLL * ROWS];
+                uint word_scales[UNROLL * ROWS];
+                [[unroll]] for (uint i = 0u; i < UNROLL * ROWS; i++) {
+                    words[i] = next_words[i];
+                    word_scales[i] = next_scales[i];
+                }
+                bool wraps = chunk + start + STEP >= BLOCKS;
+                if (!wraps || turn + 1u < turns) fetch_weights(first_row + (wraps ? TURN_ROWS : 0u), lane + (wraps ? 0u : chunk + start + STEP));
+                [[unroll]] for (uint u = 0u; u < UNROLL; u++) {
+                    uint block = start + u * LANES + lane;
+                    if (BLOCKS % STEP != 0u && chunk + block >= BLOCKS) continue;
+                    Staged staged = load_staged(block);
+                    [[unroll]] for (uint r = 0u; r < ROWS; r++)
+                        sums[r] += block_dot(staged, words[u * ROWS + r]) * unpackHalf2x16(word_scales[u * ROWS + r]).x;
+                }
             }
         }
-    }
 
-    vec2 own = vec2(0.0);
-    [[unroll]] for (uint r = 0u; r < ROWS; r++) {
-        [[unroll]] for (uint gap = 1u; gap < LANES; gap *= 2u) sums[r] += subgroupShuffleXor(sums[r], gap);
-        if (lane == r / SPAN) own[r % SPAN] = sums[r];
+        vec2 own = vec2(0.0);
+        [[unroll]] for (uint r = 0u; r < ROWS; r++) {
+            [[unroll]] for (uint gap = 1u; gap < LANES; gap *= 2u) sums[r] += subgroupShuffleXor(sums[r], gap);
+            if (lane == r / SPAN) own[r % SPAN] = sums[r];
+        }
+        own = own * norm_factor + offsets;
+        if (lane * SPAN < ROWS && first_row + lane * SPAN < cols)
+            store_float(y, Y_TYPE, (token * cols + own_row) / SPAN, apply_epilogue(own.x, own.y, operands));
     }
-    if (!finishes) return;
-    if (NORM) {
-        float total = 0.0;
-        [[unroll]] for (uint i = 0u; i < WORKGROUP / SUBGROUP; i++) total += squares_of_subgroup[i];
-        own *= safe_rsqrt(total / float(32u * BLOCKS) + eps);
-    }
-    own += offsets;
-    store_float(y, Y_TYPE, (token * cols + own_row) / SPAN, apply_epilogue(own.x, own.y, operands));
 }

@@ -2,7 +2,7 @@
 layout(push_constant) uniform Params {
     VK_HEADER; EPILOGUE_PARAMS;
     uint64_t x; uint64_t packed; uint64_t scales; uint64_t bias; uint64_t norm_weight;
-    uint tokens; uint cols; float eps;
+    uint tokens; uint cols; uint turns; float eps;
 };
 #include "epilogue.glsl"
 

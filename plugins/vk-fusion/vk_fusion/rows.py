@@ -1,0 +1,47 @@
+"""Computes only the rows that are kept, as when a language model returns the last position's logits."""
+
+from vk_fusion.chains import formula_of
+from vk_fusion.norms import RMS_NORM
+from vk_fusion.projections import SLICE
+from vkcore.plugin import Graph, Node, PassContext, Value, map_values
+
+
+def hoist_slices(graph: Graph, context: PassContext) -> int:
+    """Moves a slice ahead of each op that treats rows apart, where nothing else reads the op's result."""
+    count = 0
+    for node in reversed(graph.nodes):
+        if len(node.outputs) != 1 or graph.leaves(node.output) or node not in graph:
+            continue
+        whole, cuts = node.output, list(node.output.users)
+        if not cuts or any(cut.op != SLICE or cut.args != (whole, *cuts[0].args[1:]) for cut in cuts):
+            continue
+        axis = cuts[0].args[1] % whole.rank - whole.rank
+        rowwise = _rowwise_inputs(node, context) if axis < -1 and context.impl(cuts[0]) else []
+        wide = [value for value in rowwise if value.rank >= -axis and value.shape[axis] == whole.shape[axis]]
+        if not wide or any(value.is_constant for value in wide):
+            continue
+        narrow: dict[Value, Value] = {}
+        for value in wide:
+            shape = list(value.shape)
+            shape[axis] = cuts[0].output.shape[axis]
+            narrow[value] = graph.add(SLICE, (value, axis, *cuts[0].args[2:]), value.like(shape=shape))
+        kept = graph.add(
+            node.op, map_values(node.args, lambda v, narrow=narrow: narrow.get(v, v)), cuts[0].output.like()
+        )  # type: ignore[misc]
+        for cut in cuts:
+            graph.replace(cut.output, kept)
+            graph.remove(cut)
+        count += 1
+    return count
+
+
+def _rowwise_inputs(node: Node, context: PassContext) -> list[Value]:
+    """The inputs whose rows make the result's rows one for one; none if the op mixes rows."""
+    impl = context.impl(node)
+    if not impl or node.norm or node.epilogue:
+        return []
+    if node.op == RMS_NORM or impl.feature_args:
+        x, *others = node.inputs
+        return [x] if x not in others and all(other.is_constant or other.rank < 2 for other in others) else []
+    formula = formula_of(node, context)
+    return list(formula.inputs) if formula else []
