@@ -154,7 +154,8 @@ PEERS = {"resnet-50": with_ncnn, "vit-base": with_cuda, "bert-base": with_cuda}
 
 def median_milliseconds(run: Run, seconds: float) -> float:
     """The first half of the time lets the clocks rise."""
-    times, end = [], time.perf_counter() + seconds
+    times: list[float] = []
+    end = time.perf_counter() + seconds
     while not times or time.perf_counter() < end:
         started = time.perf_counter()
         run()

@@ -13,7 +13,8 @@ def as_linear(graph: Graph, context: PassContext) -> int:
     constants = {_identity(value): value for value in graph.values() if value.is_constant} if products else {}
     count = 0
     for node in products:
-        bias, x, matrix, beta, alpha = node.args if len(node.args) > 2 else (None, *node.args, 1, 1)
+        args: tuple[Any, ...] = node.args if len(node.args) > 2 else (None, *node.args, 1, 1)
+        bias, x, matrix, beta, alpha = args
         is_plain = (beta, alpha) == (1, 1) and (bias is None or bias.shape == matrix.shape[1:])
         if not (is_plain and matrix.is_constant and matrix.dtype in FLOATS):
             continue

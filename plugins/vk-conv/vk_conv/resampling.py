@@ -31,7 +31,8 @@ class _Resampler:
 
     def _request(self, x: Tensor, size: Sequence[int] | None, *rest: Any) -> _Request:
         source = spatial_size(x, self.axes, needs_batch=True)
-        align_corners, *factors = rest if self.taps > 1 else (False, *rest)
+        options: Any = rest if self.taps > 1 else (False, *rest)
+        align_corners, *factors = options
         if self.takes_list:
             factors = factors[0] or [None] * self.axes
         if len(factors) != self.axes or not all(factor is None or math.isfinite(factor) for factor in factors):
