@@ -65,3 +65,10 @@ def test_while_loop_is_refused():
 
     with pytest.raises(vkcore.VkcoreError, match="while_loop, which is not supported"):
         vkcore.compile(module_of(function), (torch.zeros(2),))
+
+
+def test_checks_that_export_orders_by_tokens_still_run():
+    x = torch.eye(3) + 1
+    program = assert_matches_eager(lambda x: torch.linalg.inv(x) * 2, (x,), fallback=True)
+    with vkcore.load(program) as model, pytest.raises(vkcore.VkcoreError, match="singular"):
+        model(torch.zeros(3, 3))

@@ -77,6 +77,8 @@ class Importer:
                 leaves.append((self.user_input(node, spec), node.meta.get("val")))
             elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
                 self.env[node] = self.targets[spec.target] = self.constant(spec.target, spec.target in mutated)
+            elif spec.kind == InputKind.TOKEN:
+                self.env[node] = None
             else:
                 raise VkcoreError(f"The model holds a {spec.kind.name.lower()} ({node.name}), which is not supported.")
         finish_signature = make_signature(self.traced, leaves, self.graph, self.sizes)
@@ -87,7 +89,7 @@ class Importer:
         for item, spec in zip(nodes[-1].args[0], specs.output_specs, strict=True):
             if spec.kind == OutputKind.USER_OUTPUT:
                 results.append(self.arg(item))
-            else:
+            elif spec.kind != OutputKind.TOKEN:
                 self.graph.updates[self.targets[spec.target]] = self.arg(item)
         self.graph.outputs = [item for item in results if isinstance(item, Value)]
         self.check_guards(placeholders)
@@ -167,6 +169,8 @@ class Importer:
         if target is operator.getitem:
             return self.env[node.args[0]][node.args[1]]
         if isinstance(target, torch._ops.HigherOrderOperator):
+            if target.name() == "with_effects":
+                return self.check(*node.args[1:], **node.kwargs)
             return control_flow.flatten(self, node)
         if str(target) in (strides.AS_STRIDED, strides.AS_STRIDED_SCATTER):
             return strides.restate(self, node, schema_args(target, node.args, node.kwargs))
@@ -195,6 +199,13 @@ class Importer:
         if isinstance(example, torch.SymInt) and not example.node.expr.is_number:
             self.sizes.known.setdefault(example.node.expr, outputs[0])
         return outputs if isinstance(example, tuple | list) or not outputs else outputs[0]
+
+    def check(self, op: Any, /, *args: Any, **kwargs: Any) -> tuple[None, None]:
+        """An op that export keeps alive with a token. Here a node with no outputs stays by itself."""
+        if not isinstance(op, torch._ops.OpOverload) or op._schema.returns:
+            raise VkcoreError(f"The model calls {op}, which has side effects. Call it outside the model.")
+        self.graph.append(Node(str(op), self.arg(schema_args(op, args, kwargs)), ()))
+        return None, None
 
     def check_guards(self, placeholders: list[Any]) -> None:
         """Tracing may have assumed more of the sizes than their bounds say, such as that one is even."""
