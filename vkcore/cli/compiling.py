@@ -88,10 +88,12 @@ def _read_exported(path: Path, modules: list[str]) -> Any:
         except Exception as error:
             raise VkcoreError(f"Cannot import {module}: {first_line(error)}. Install it.") from error
     # PyTorch logs the real cause with a traceback, and then raises a vague one.
-    logger, causes = logging.getLogger("torch.export"), []
+    logger = logging.getLogger("torch.export")
+    causes: list[BaseException] = []
 
     def keep_cause(record: logging.LogRecord) -> bool:
-        causes.extend(record.exc_info[1:2] if record.exc_info else ())
+        if record.exc_info and record.exc_info[1]:
+            causes.append(record.exc_info[1])
         return False
 
     logger.addFilter(keep_cause)
@@ -99,7 +101,7 @@ def _read_exported(path: Path, modules: list[str]) -> Any:
         with warnings.catch_warnings(action="ignore"), open(path, "rb") as file:
             return torch.export.load(file)
     except Exception as error:
-        cause: BaseException = causes[0] or error if causes else error
+        cause = causes[0] if causes else error
         raise VkcoreError(
             f"PyTorch cannot read {path}: {first_line(cause.__cause__ or cause).rstrip('.')}. "
             "Write it with torch.export.save, and pass --import for any module that defines its ops or output classes."

@@ -167,7 +167,7 @@ def write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:
 
                 file.write(save({name: np.asarray(array, order="C") for name, array in arrays.items()}))
             elif path.suffix.lower() == ".npy":
-                np.save(file, *arrays.values())
+                np.save(file, next(iter(arrays.values())))
             else:
                 # np.savez would take an output named "file" for its own parameter.
                 with zipfile.ZipFile(file, "w") as archive:

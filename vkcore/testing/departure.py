@@ -132,8 +132,9 @@ class _Recorder:
     def _record(self, graph: Graph, context: PassContext) -> int:
         self._copies = {value: copy.copy(value) for value in graph.values()}
         self.origins = dict(self._copies)
+        copied = self._copies.__getitem__
         self._nodes = [
-            Node(node.op, *map_values((node.args, node.outputs), self._copies.__getitem__), scope=node.scope)
+            Node(node.op, map_values(node.args, copied), map_values(node.outputs, copied), scope=node.scope)
             for node in graph.nodes
         ]
         self.producers = {value: node for node in self._nodes for value in node.outputs}
@@ -163,8 +164,9 @@ def _compile(model: Any, args: Any, kwargs: Any, options: dict[str, Any]) -> tup
     available = list(selection.available().values())
     enabled = selection.for_compile(options.get("plugins"), options.get("disable", ())).plugins
     recorder = _Recorder(list(enabled.values()))
+    options = options | {"plugins": [*enabled, _RECORDER]}
     with selection.only([*available, Plugin(_RECORDER, "0", [lambda: recorder])]):
-        return vkcore.compile(model, args, kwargs, **options | {"plugins": [*enabled, _RECORDER]}), recorder
+        return vkcore.compile(model, args, kwargs, **options), recorder
 
 
 def _returning(program: Program, values: list[Value]) -> Program:

@@ -17,7 +17,8 @@ def assert_fires(
     around the rewrite may fall back.
     """
     plugin = normalize(plugin)
-    program = assert_matches_eager(model, args, **{"fallback": True} | options)
+    options.setdefault("fallback", True)
+    program = assert_matches_eager(model, args, **options)
     if plugin not in (enabled := [use.name for use in program.plugins]):
         raise AssertionError(f"{plugin} is not among the enabled plugins: {', '.join(enabled) or 'none'}")
     made = program.report.rewrites.get(plugin, 0)
