@@ -33,7 +33,7 @@ _MATRIX_SHAPES = (
     TileShape(128, 192, 64, 2, 4),
     TileShape(128, 128, 64, 2, 4),
     TileShape(128, 64, 64, 4, 2),
-    TileShape(64, 64, 64, 2, 4),
+    TileShape(64, 64, 64, 2, 2),
     TileShape(32, 64, 64, 2, 2),
 )
 

@@ -14,6 +14,10 @@ CONSTANT uint DILATION_0 = 1; CONSTANT uint DILATION_1 = 1; CONSTANT uint DILATI
 #define DILATION uvec3(DILATION_0, DILATION_1, DILATION_2)
 
 uint volume(uvec3 size) { return size.x * size.y * size.z; }
+// Axis by axis: NVIDIA's driver gives wrong results when whole vectors of specialization constants are divided.
+uvec3 quotients(uvec3 a, uvec3 b) { return uvec3(a.x / b.x, a.y / b.y, a.z / b.z); }
+uvec3 remainders(uvec3 a, uvec3 b) { return uvec3(a.x % b.x, a.y % b.y, a.z % b.z); }
+uvec3 quotients_up(uvec3 a, uvec3 b) { return quotients(a + b - 1u, b); }
 uint flat_index(uvec3 at, uvec3 size) { return (at.x * size.y + at.y) * size.z + at.z; }
 
 // Dividing by a size costs a few multiplications, once its reciprocal is known.
@@ -40,7 +44,7 @@ uvec3 unflatten_fixed(uint i, uvec3 size) { return uvec3(i / (size.y * size.z), 
 // Positions before the start wrap round to past the end.
 bool find_source(bool transposed, uvec3 at, uvec3 tap, uvec3 size, out uvec3 source) {
     uvec3 spread = at + PADDING - tap * DILATION;
-    source = transposed ? spread / STRIDE : at * STRIDE + tap * DILATION - PADDING;
+    source = transposed ? quotients(spread, STRIDE) : at * STRIDE + tap * DILATION - PADDING;
     bool is_hit = !transposed || (source * STRIDE == spread && all(greaterThanEqual(at + PADDING, tap * DILATION)));
     return is_hit && all(lessThan(source, size));
 }

@@ -17,7 +17,7 @@ CONSTANT bool POINTWISE = false;  // each output position reads the same input p
 CONSTANT bool RAGGED = false;  // a group's outputs are not a multiple of four
 CONSTANT uint PHASES_0 = 1; CONSTANT uint PHASES_1 = 1; CONSTANT uint PHASES_2 = 1;
 #define PHASES uvec3(PHASES_0, PHASES_1, PHASES_2)
-#define TAPS ((KERNEL + PHASES - 1u) / PHASES)
+#define TAPS quotients_up(KERNEL, PHASES)
 const uint PHASE_COUNT = PHASES_0 * PHASES_1 * PHASES_2;
 const uint NOWHERE = 0xFFFFFFFFu;
 
@@ -27,7 +27,7 @@ uvec3 row_size, row_size_inverse;  // the output positions of one phase
 void measure() {
     channels = depth / volume(TAPS);
     channels_inverse = reciprocal(channels);
-    row_size = (RESULT_SIZE + PHASES - 1u) / PHASES;
+    row_size = quotients_up(RESULT_SIZE, PHASES);
     row_size_inverse = reciprocal(row_size);
 }
 
@@ -42,7 +42,7 @@ uvec4 position_of(uint batch, uint row) {
 // The kernel position in xyz, and the channel in w.
 uvec4 tap_of(uint batch, uint k) {
     uvec2 split = volume(TAPS) == 1u ? uvec2(0u, k) : divide(k, channels, channels_inverse);
-    return uvec4(unflatten_fixed(split.x, TAPS) * PHASES + (phase_of(batch) + PADDING) % PHASES, split.y);
+    return uvec4(unflatten_fixed(split.x, TAPS) * PHASES + remainders(phase_of(batch) + PADDING, PHASES), split.y);
 }
 
 bool is_in_kernel(uvec3 tap) { return PHASE_COUNT == 1u || all(lessThan(tap, KERNEL)); }

@@ -46,8 +46,8 @@ void main() {
         span = padded_span = uvec3(((at + 1ul) * size + parts - 1ul) / parts) - first;
     } else {
         uvec3 start = place.at * STRIDE;  // counted from the start of the padding
-        uvec3 skipped = (PADDING - min(start, PADDING) + DILATION - 1u) / DILATION;
-        uvec3 reached = min(KERNEL, (INPUT_SIZE + PADDING - start + DILATION - 1u) / DILATION);
+        uvec3 skipped = quotients_up(PADDING - min(start, PADDING), DILATION);
+        uvec3 reached = min(KERNEL, quotients_up(INPUT_SIZE + PADDING - start, DILATION));
         first = start + skipped * DILATION - PADDING;
         span = reached - min(skipped, reached);
         padded_span = min(KERNEL, INPUT_SIZE + 2u * PADDING - start);
