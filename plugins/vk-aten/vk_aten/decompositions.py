@@ -156,3 +156,23 @@ def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Any:
 
 def unbind_copy(x: Tensor, dim: int = 0) -> list[Tensor]:
     return [x.select(dim, index).clone() for index in range(x.shape[dim])]
+
+
+def fmax(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where((a >= b) | (b != b), a, b)
+
+
+def fmin(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where((a <= b) | (b != b), a, b)
+
+
+def lcm(a: Tensor, b: Tensor) -> Tensor:
+    divisor = torch.gcd(a, b)
+    return (a.div(torch.where(divisor == 0, 1, divisor), rounding_mode="trunc") * b).abs()
+
+
+def round(x: Tensor, *, decimals: int) -> Any:
+    if not x.is_floating_point():
+        return NotImplemented
+    wide, scale = x.float(), 10.0 ** abs(decimals)
+    return ((wide * scale).round() / scale if decimals >= 0 else (wide / scale).round() * scale).to(x.dtype)
