@@ -56,7 +56,10 @@ class Case:
         self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
         state = torch.get_rng_state()
         self.expected = self(*copies(self.tensors))
-        self.is_arbitrary = op.has_nondeterministic_output or not torch.equal(state, torch.get_rng_state())
+        is_uninitialised = "empty" in op.name or op.name in ("resize_", "resize_as_")  # torch 2.11 has no flag for it
+        self.is_arbitrary = getattr(op, "has_nondeterministic_output", is_uninitialised) or not torch.equal(
+            state, torch.get_rng_state()
+        )
 
     def arguments(self, tensors):
         tensors = iter(tensors)
@@ -183,7 +186,8 @@ def judge(name, dtype, limit=SAMPLES, seed=0):
     op, verdict = OPERATORS[name], Verdict(name, dtype)
     # The database reseeds around random ops, which would hide that they are random.
     plain_call = mock.patch.object(database, "wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs))
-    with plain_call, warnings.catch_warnings(action="ignore"), torch.no_grad():
+    no_cuda = mock.patch.object(torch.cuda, "is_available", lambda: False)  # or some samples move tensors there
+    with plain_call, no_cuda, warnings.catch_warnings(action="ignore"), torch.no_grad():
         cases = cases_of(op, DTYPES[dtype], limit, seed) if op.supports_dtype(DTYPES[dtype], "cpu") else []
         for start in range(0, len(cases), 32):
             run_together(cases[start : start + 32], verdict)

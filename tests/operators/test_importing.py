@@ -67,6 +67,7 @@ def test_while_loop_is_refused():
         vkcore.compile(module_of(function), (torch.zeros(2),))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older exports drop the check themselves")
 def test_checks_that_export_orders_by_tokens_still_run():
     x = torch.eye(3) + 1
     program = assert_matches_eager(lambda x: torch.linalg.inv(x) * 2, (x,), fallback=True)
