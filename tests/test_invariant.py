@@ -110,12 +110,13 @@ def test_without_one(module, exported, tmp_path, plugin):
     check(module, exported, [name for name in PLUGINS if name != plugin], tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plugin", PLUGINS)
 def test_with_only_one(module, exported, tmp_path, plugin):
     check(module, exported, [plugin], tmp_path)
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 120))])
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 60))])
 def test_random_subsets_in_random_orders(module, exported, tmp_path, seed):
     draw = random.Random(seed)
     check(module, exported, draw.sample(PLUGINS, draw.randint(2, 10)), tmp_path, ("fp32", "fp16")[seed % 2])

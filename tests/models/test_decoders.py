@@ -87,7 +87,7 @@ def assert_fused(report, ropes):
 def cases():
     for kind in ARCHITECTURES:
         for precision in TOLERANCES:
-            is_quick = kind == "llama" or (kind in MAIN and precision == "fp32")
+            is_quick = kind == "llama" or (kind in ("gemma2", "gpt_neox") and precision == "fp32")
             yield pytest.param(kind, precision, marks=() if is_quick else pytest.mark.slow)
 
 

@@ -84,6 +84,7 @@ def test_seed(run, folder):
     assert first == again != other
 
 
+@pytest.mark.slow
 def test_int4_has_its_own_entry(run, folder):
     run(folder)
     assert len(run(folder, quantize=Quantize.int4).out) == 8

@@ -1,4 +1,4 @@
-"""Real checkpoints through `vkcore generate`. Each takes a minute or more: run with `-m slow`."""
+"""Real checkpoints through `vkcore generate`. They take minutes: run with `-m slow`."""
 
 import pytest
 import torch
