@@ -29,7 +29,6 @@ from vkcore.runtime.arguments import assemble
 
 MAX_SECONDS, MAX_MIB = 60, 3072
 MAX_ELEMENTS = 1 << 20  # a larger program may be sound and merely slow, so it is read but not run
-RUN_ONE_IN = 8  # of the files that a guided run can read, since loading takes far longer than reading
 NUMBERS = (0, 1, 2, 3, 7, 8, 255, 65536, 2**31 - 1, 2**31, 2**32 - 1, 2**40, 2**63 - 1, -1, -2, -(2**31), -(2**63))
 outcomes = collections.Counter()
 
@@ -93,14 +92,12 @@ def shape_of(value):
     return [max(dim.example or 0, 0) if isinstance(dim, graph.Dim) else dim for dim in value.shape]
 
 
-def exercise(content, runs_it=True):
+def exercise(content):
     stage = "refused by the reader"
     try:
         program = container.from_bytes(content)
-        stage = "read only"
-        if runs_it and all(
-            math.prod(max(size, 1) for size in shape_of(v)) <= MAX_ELEMENTS for v in program.graph.values()
-        ):
+        stage = "too large to run"
+        if all(math.prod(max(size, 1) for size in shape_of(v)) <= MAX_ELEMENTS for v in program.graph.values()):
             str(program.report)
             stage = "refused at load"
             with vkcore.load(program, check=True) as model:
@@ -142,15 +139,17 @@ def run_guided(seeds, runs):
     # An input is the number of a seed, whose data section it takes, and then a FlatBuffer.
     def test(item):
         data = seeds[item[0] % len(seeds)][1] if item else b""
-        exercise(join(item[1:], data), runs_it=xxhash.xxh3_64_intdigest(item) % RUN_ONE_IN == 0)
+        exercise(join(item[1:], data))
         if outcomes.total() % 10000 == 0:
             print(dict(outcomes), flush=True)
 
     def mutator(item, max_size, seed):
         rng = random.Random(seed)
-        if len(item) < 8 or rng.random() < 0.9:
+        if rng.random() < 0.97:
             return item[:1] + atheris.Mutate(item[1:], max_size - 1)
-        return (item[:1] + mutate(item[1:], rng))[:max_size]
+        # Most of the corpus is unreadable, so these start afresh.
+        number = rng.randrange(len(seeds))
+        return (bytes([number]) + mutate(seeds[number][0], rng))[:max_size]
 
     with tempfile.TemporaryDirectory() as corpus:
         for number, (flat, _) in enumerate(seeds):

@@ -106,9 +106,10 @@ def _convert(value: Value, item: Any, name: str) -> Any:
         kinds = {"int": (int, np.integer), "float": (float, np.floating), "bool": (bool, np.bool_)}[value.dtype]
         if not isinstance(item, kinds) or (value.dtype == "int" and isinstance(item, bool)):
             raise VkcoreError(f"{name} must be a Python {value.dtype}, not a {type(item).__name__}.")
-        if value.dtype == "int" and not -(2**63) <= int(item) < 2**63:
+        number = kinds[0](item)
+        if value.dtype == "int" and not -(2**63) <= number < 2**63:
             raise VkcoreError(f"{name} does not fit in 64 bits. Pass a smaller integer.")
-        return kinds[0](item)
+        return number
     if is_torch_tensor(item):
         try:
             item = from_torch(item)
@@ -151,11 +152,11 @@ def check_writable(inputs: list[Value], host: Mapping[Value, Any], mutated: list
 
 def write_back(given: Any, array: np.ndarray, content: np.ndarray) -> None:
     """Update a mutated input. `array` is only a copy of a tensor that is on another device, or lazily conjugated."""
+    array[...] = content
     if is_torch_tensor(given):
-        given.data.copy_(to_torch(content))
+        if not given.is_cpu or given.is_conj() or given.is_neg():
+            given.data.copy_(to_torch(content))
         sys.modules["torch"].autograd.graph.increment_version(given)
-    else:
-        array[...] = content
 
 
 def assemble(tree: Tree, leaves: Iterator[Any]) -> Any:

@@ -18,7 +18,7 @@ from vkcore.program.dtypes import ITEMSIZE, NAMES, NUMPY
 from vkcore.program.graph import Value
 from vkcore.runtime.device import Device
 from vkcore.runtime.memory import Buffer, aligned, require_room
-from vkcore.runtime.partition import Partition
+from vkcore.runtime.partition import Kernel, Partition
 from vkcore.runtime.transfer import Transfer
 
 POISON = 0xFFFFFFFF  # NaN in every float type
@@ -38,7 +38,8 @@ class Resident:
         self._owned = ExitStack()
 
     def load(self, partitions: Iterable[Partition], progress: Progress | None) -> None:
-        constants, buffers = {}, []
+        constants: dict[tuple[Value, Any], Kernel] = {}
+        buffers: list[Value] = []
         for partition in partitions:
             buffers += partition.updates
             for kernel in partition.kernels:

@@ -1,6 +1,7 @@
 """`.item()` of what follows from integer inputs is worked out on the host, ahead of the GPU's work."""
 
 import math
+import operator
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -54,9 +55,8 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "floor_divide.default": partial(_divide, mode="floor"),
     "neg.default": np.negative,
 }
-_RELATIONS = {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater}
-_RELATIONS["ge"] = np.greater_equal
-_COMPARISONS = {f"{name}.{kind}": test for name, test in _RELATIONS.items() for kind in ("Tensor", "Scalar")}
+_RELATIONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_COMPARISONS = {f"{name}.{kind}": getattr(operator, name) for name in _RELATIONS for kind in ("Tensor", "Scalar")}
 _OTHERS: dict[str, Callable[..., Any]] = {
     "_to_copy.default": lambda x, *_: x,
     "clamp.default": lambda x, low, high: np.clip(x.astype(np.int64), low, high),
@@ -65,8 +65,8 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     **{name: partial(_reduce, np.any) for name in ("any.default", "any.dim", "any.dims")},
     **{name: partial(_reduce, np.all) for name in ("all.default", "all.dim", "all.dims")},
 }
-_SUMS = {"sum.dim_IntList": partial(_reduce, np.sum), "sum.default": lambda x, _: x.sum()}
-_FUNCTIONS = _MOVES | _ARITHMETIC | _COMPARISONS | _OTHERS | _SUMS
+_SUMS: dict[str, Any] = {"sum.dim_IntList": partial(_reduce, np.sum), "sum.default": lambda x, _: x.sum()}
+_FUNCTIONS: dict[str, Callable[..., Any]] = _MOVES | _ARITHMETIC | _COMPARISONS | _OTHERS | _SUMS
 
 
 def _evaluate(name: str, dtype: str, *args: Any) -> np.ndarray:
