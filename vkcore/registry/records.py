@@ -24,7 +24,8 @@ PHASES = ("simplify", "rewrite", "fuse", "finalize")
 class Decomposition:
     """Replace an ATen op while tracing: by `function`, or with None by PyTorch's own decomposition of it.
 
-    Ops outside Core ATen are decomposed by default, unless a plugin implements them.
+    Ops outside Core ATen are decomposed by default, unless a plugin implements them or `function` returns
+    NotImplemented.
     """
 
     op: str

@@ -104,3 +104,24 @@ def test_layers_that_cannot_be_quantized_stay_float_and_say_so():
 def test_bad_options_are_refused(options):
     with pytest.raises(vkcore.VkcoreError, match="must be"):
         vkcore.compile(module_of(lambda x: x + 1), (torch.ones(1),), **options)
+
+
+def test_it_needs_no_other_plugin():
+    program = check(nn.Linear(64, 5), (torch.randn(2, 3, 64),), plugins=["vk-linear4bit"])
+    assert program.report.ops == {"vk.linear4bit": 1}
+
+
+class Transposed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(32, 5))
+
+    def forward(self, x):
+        return x @ self.weight
+
+
+def test_a_weight_stored_the_other_way_round():
+    model = Transposed()
+    rounded = dequantized(model.weight.T).T
+    program = assert_matches_eager(model, (torch.randn(2, 32),), reference=lambda x: x @ rounded, quantize="int4")
+    assert program.report.ops["vk.linear4bit"] == 1

@@ -8,13 +8,23 @@ from vk_linear4bit import kernels
 from vk_linear4bit.kernels import EMBEDDING, LINEAR
 from vk_linear4bit.packing import dequantized
 from vk_linear4bit.rewrite import quantize_layers
-from vkcore.plugin import OpImpl, Pass, ResizeFn, hookimpl
+from vkcore.plugin import Decomposition, OpImpl, Pass, ResizeFn, hookimpl
 
 __all__ = ["dequantized"]
 VKCORE_API = 1
 
 # The file holds the weights as the kernels read them.
 _PACKS = {1: np.asarray, 2: np.asarray}
+
+
+def _keep(*args: object) -> object:
+    return NotImplemented
+
+
+@hookimpl
+def vk_partition_support() -> Iterator[Decomposition]:
+    # So that the pass finds linear layers whole even where no other plugin implements them.
+    yield Decomposition("aten.linear.default", _keep)
 
 
 @hookimpl

@@ -29,7 +29,7 @@ def quantize(weight: np.ndarray, group_size: int) -> tuple[np.ndarray, np.ndarra
     packed, scales = np.empty((rows, depth // 2), np.uint8), np.empty((rows, depth // group_size), np.float16)
     step = max(1, _CHUNK_ELEMENTS // depth)
     for start in range(0, rows, step):
-        groups = to_torch(weight[start : start + step]).float().reshape(-1, group_size)
+        groups = to_torch(weight[start : start + step]).contiguous().float().view(-1, group_size)
         high, low = groups.amax(1, keepdim=True), groups.amin(1, keepdim=True)
         scale = torch.where(high > -low, high, low) / -8
         inverse = scale.reciprocal().nan_to_num_(posinf=0, neginf=0)
