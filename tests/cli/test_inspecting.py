@@ -20,19 +20,22 @@ class Block(torch.nn.Module):
         super().__init__()
         self.linear = torch.nn.Linear(16, 16)
 
-    def forward(self, x):
-        return self.linear(x).relu() + x
+    def forward(self, x, first):
+        return self.linear(x).relu() + first.flip(0)
 
 
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = torch.nn.Sequential(*(Block() for _ in range(5)))
+        self.layers = torch.nn.ModuleList(Block() for _ in range(5))
         self.register_buffer("calls", torch.zeros(3))
 
     def forward(self, x):
         self.calls += 1
-        return {MARKUP: self.layers(x).double().sin()}
+        first = x
+        for layer in self.layers:
+            x = layer(x, first)
+        return {MARKUP: x.double().sin()}
 
 
 class Page(HTMLParser):

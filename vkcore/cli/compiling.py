@@ -102,8 +102,9 @@ def _read_exported(path: Path, modules: list[str]) -> Any:
             return torch.export.load(file)
     except Exception as error:
         cause = causes[0] if causes else error
+        sentence = first_line(cause.__cause__ or cause).partition(". ")[0].rstrip(".")
         raise VkcoreError(
-            f"PyTorch cannot read {path}: {first_line(cause.__cause__ or cause).rstrip('.')}. "
+            f"PyTorch cannot read {path}: {sentence}. "
             "Write it with torch.export.save, and pass --import for any module that defines its ops or output classes."
         ) from error
     finally:

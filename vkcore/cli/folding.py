@@ -22,8 +22,9 @@ def fold(nodes: list[Node]) -> list[Fold]:
     folds = [Fold(node, node.scope.split("."), [node]) for node in nodes]
     for depth in reversed(range(max((len(item.scope) for item in folds), default=0))):
         families: dict[tuple[str, ...], dict[str, list[Fold]]] = {}
+        shared = _shared(nodes, depth)
         for item in folds:
-            if depth < len(item.scope) and item.scope[depth].isdecimal():
+            if depth < len(item.scope) and item.scope[depth].isdecimal() and item.node not in shared:
                 families.setdefault(tuple(item.scope[:depth]), {}).setdefault(item.scope[depth], []).append(item)
         for layers in families.values():
             _fold_family(list(layers.values()), depth)
@@ -31,7 +32,24 @@ def fold(nodes: list[Node]) -> list[Fold]:
     return folds
 
 
+def _shared(nodes: list[Node], depth: int) -> set[Node]:
+    """What many layers read is computed once, under the name of the first, and belongs to none."""
+
+    def layer(node: Node) -> tuple[str, ...]:
+        return tuple(node.scope.split(".")[: depth + 1])
+
+    shared: set[Node] = set()
+    for node in reversed(nodes):
+        users = {user for value in node.outputs for user in value.users}
+        siblings = {layer(user) for user in users if layer(user)[:depth] == layer(node)[:depth]}
+        if len(siblings) > 2 or (users and users <= shared):
+            shared.add(node)
+    return shared
+
+
 def _fold_family(layers: list[list[Fold]], depth: int) -> None:
+    # Partitioning may run one layer's ops in another order than the next one's.
+    layers = [sorted(layer, key=lambda item: repr(_kind(item, depth))) for layer in layers]
     kinds = [[_kind(item, depth) for item in layer] for layer in layers]
     start = 0
     while start < len(layers):

@@ -19,7 +19,7 @@ def inspect(
     device: Device = None,
 ) -> None:
     """Show what a .vkp file takes, runs where, and why."""
-    from vkcore.cli import summary, tensors
+    from vkcore.cli import page, summary, tensors
     from vkcore.program import container
 
     program = container.read(path)
@@ -31,11 +31,10 @@ def inspect(
             model(**tensors.read_arguments(program, [], make_up=True))
             memory.append(("on the device, with activations", size_text(model.stats["device_bytes"])))
     sections = summary.sections(program, memory)
+    if html:
+        write_text(html, page.render(path.name, program, sections))
     print(summary.headline(program), end="\n\n")
     for section in sections:
         print_table(*section)
     if html:
-        from vkcore.cli.page import render
-
-        write_text(html, render(path.name, program, sections))
         print(f"Wrote {html}.")

@@ -13,8 +13,8 @@ h1 { margin: 0; font-size: 1.4rem; }
 h2 { margin: 1.4rem 0 .4rem; font-size: 1rem; }
 p { margin: .3rem 0; color: var(--faint); }
 main { display: flex; flex-wrap: wrap; gap: 0 2rem; align-items: flex-start; }
-aside { flex: 1 1 26rem; min-width: 0; }
-section { flex: 2 1 44rem; min-width: 0; }
+aside { flex: 1 1 22rem; min-width: 0; }
+section { flex: 9 1 44rem; min-width: 0; }
 table { border-collapse: collapse; width: 100%; font-size: 13px; }
 th, td { padding: .2rem .8rem .2rem 0; text-align: left; vertical-align: top; overflow-wrap: break-word; }
 th { color: var(--faint); font-weight: normal; }
@@ -25,7 +25,7 @@ ul { position: sticky; top: 0; display: flex; flex-wrap: wrap; gap: .4rem; margi
      background: Canvas; }
 li { list-style: none; padding: .1rem .6rem; border: 1.5px solid var(--own); border-radius: 6px;
      background: color-mix(in srgb, var(--own) 18%, Canvas); }
-svg { display: block; margin: auto; max-width: max(100%, 56rem); font-family: ui-monospace, monospace; }
+svg { display: block; margin: auto; max-width: 100%; font-family: ui-monospace, monospace; }
 path { fill: none; stroke: var(--faint); }
 rect { fill: color-mix(in srgb, var(--own) 18%, Canvas); stroke: var(--own); stroke-width: 1.5; }
 text { fill: CanvasText; font-size: 12px; font-weight: 600; }

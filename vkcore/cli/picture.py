@@ -12,6 +12,7 @@ from vkcore.program.report import describe_type, is_cpu_op
 
 _HEIGHT, _ROW, _MARGIN = 48, 78, 28
 _TITLE_LETTER, _SMALL_LETTER, _LONGEST_LINE = 7.3, 6.1, 40  # in a monospace font of 12 and 10 pixels
+_LEAST_SCALE = 0.75  # a wider picture scrolls, so that its text stays legible
 _HUES = (210, 145, 275, 38, 180, 320, 85, 240, 58, 298, 115, 195)
 _FALLBACK, _BORDER = "PyTorch, on the CPU", "input or output"
 
@@ -44,7 +45,8 @@ def draw(program: Program) -> tuple[str, dict[str, str]]:
     height = len(rows) * _ROW + _MARGIN
     parts = [_edge(source, box) for box in boxes for source in box.sources]
     parts += [_card(card, colours[card.owner]) for card in cards]
-    frame = f'width="{width:.0f}" viewBox="{-_MARGIN} {-_MARGIN} {width:.0f} {height}"'
+    frame = f'width="{width:.0f}" style="min-width:{_LEAST_SCALE * width:.0f}px"'
+    frame += f' viewBox="{-_MARGIN} {-_MARGIN} {width:.0f} {height}"'
     return f'<svg role="img" aria-label="The graph" {frame}>\n' + "\n".join(parts) + "\n</svg>", colours
 
 
