@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+import time
 from typing import Any
 
 from vkcore.runtime import vk
@@ -12,6 +13,7 @@ from vkcore.runtime.pipelines import Pipelines
 from vkcore.runtime.vk import ffi, lib
 
 _WAIT_SLICE_NS = 50_000_000  # Python handles Ctrl-C only between waits
+_POLL_SECONDS = 0.01  # waking from a driver's sleep takes about 0.2 ms, which only a longer run can spare
 _lock = threading.Lock()
 _devices: dict[int, Device] = {}
 
@@ -69,7 +71,12 @@ class Device:
 
     def wait(self, fences: Any, slices: float = math.inf) -> bool:
         """Whether the fence was signalled within that many slices of 50 ms."""
+        # A software driver needs the core that polling would take.
+        until = time.perf_counter() + _POLL_SECONDS * (self.physical.kind != "software")
         try:
+            while time.perf_counter() < until:
+                if vk.call("vkWaitForFences", self.handle, 1, fences, True, 0) == lib.VK_SUCCESS:
+                    return True
             while vk.call("vkWaitForFences", self.handle, 1, fences, True, _WAIT_SLICE_NS) == lib.VK_TIMEOUT:
                 slices -= 1
                 if slices <= 0:
