@@ -48,7 +48,9 @@ def _is_own(array: np.ndarray) -> bool:
 
 def _stored_dtype(value: Value) -> np.dtype:
     assert value.data is not None
-    return value.data.dtype if value.data.itemsize < ITEMSIZE[value.dtype] else NUMPY[value.dtype]
+    # Vectors are small, and one left in bfloat16 would make every load wait for ml_dtypes' import.
+    stays_narrow = value.rank > 1 and value.data.itemsize < ITEMSIZE[value.dtype]
+    return value.data.dtype if stays_narrow else NUMPY[value.dtype]
 
 
 def _converted(array: np.ndarray | None, dtype: np.dtype) -> np.ndarray:

@@ -92,6 +92,8 @@ def test_int4_has_its_own_entry(run, folder):
         Path(os.environ["VKCORE_CACHE"]).glob(f"llm/model0-{kind}-*/*.vkp") for kind in ("int4", "none")
     )
     assert small.stat().st_size < 0.6 * large.stat().st_size
+    load = "import sys, vkcore; vkcore.load(sys.argv[1]); sys.exit('ml_dtypes' in sys.modules)"  # a slow import
+    subprocess.run([sys.executable, "-c", load, small], check=True)
 
 
 def test_a_full_context_keeps_the_text(run, folder, expected, capsys):
