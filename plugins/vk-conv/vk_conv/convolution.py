@@ -57,14 +57,24 @@ def _convolve(
     kernel = weight.shape[:-2] if layout == "direct" else weight.shape[1:-1]
     window, order = Window.of(x.rank - 2, kernel, stride, padding, dilation), channels_last(x.rank)
     own = Part(reads={"weight": weight, "bias": bias and call.dense(bias)}, constants={"TRANSPOSED": bool(transposed)})
-    parts = [own, call.store_with_epilogue(order), sizes(x.shape[2:], call.shapes[0][2:]), window.part()]
+    store = call.store_with_epilogue(order)
+    parts = [own, store, sizes(x.shape[2:], call.shapes[0][2:]), window.part()]
     if layout == "direct":
         _direct(call, x.permute(order), groups, parts)
-    else:
-        # A weight that precision="fp16" left as float32 may be one that halves cannot hold.
-        fits_halves = weight.dtype == "float16" and (call.half or x.dtype == "float16")
-        on_matrix_units = fits_halves and bool(call.features.matrix_size)
-        _tiled(call, x.permute(order), window, transposed, groups, on_matrix_units, parts)
+        return
+    afterwards = call.epilogue if _is_ragged(call.shapes[0][1], groups) else None
+    if afterwards:
+        sums = call.empty(call.shapes[0], "float32", order)
+        store.writes["y"] = sums.permute(order)
+    # A weight that precision="fp16" left as float32 may be one that halves cannot hold.
+    fits_halves = weight.dtype == "float16" and (call.half or x.dtype == "float16")
+    _tiled(call, x.permute(order), window, transposed, groups, fits_halves and bool(call.features.matrix_size), parts)
+    if afterwards:
+        call.elementwise(afterwards.steps, [sums, sums, *afterwards.operands], call.output())
+
+
+def _is_ragged(outputs: int, groups: int) -> bool:
+    return groups > 1 and outputs // groups % 4 != 0
 
 
 def _direct(call: Call, x: Tensor, groups: int, parts: list[Part]) -> None:
@@ -105,7 +115,7 @@ def _tiled(
         "POINTWISE": {*window.kernel, *window.stride} == {1}
         and not any(window.padding)
         and x.shape[1:-2] == tuple(result),
-        "RAGGED": cols % 4 != 0,
+        "RAGGED_GROUPS": _is_ragged(width, groups),
     }
     call.dispatch(
         MATRIX if on_matrix_units else TILED,

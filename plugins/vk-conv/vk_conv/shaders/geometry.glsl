@@ -40,6 +40,14 @@ uvec4 unflatten(uint i, uvec3 size, uvec3 inverse) {
 // For a size known when the pipeline is made.
 uvec3 unflatten_fixed(uint i, uvec3 size) { return uvec3(i / (size.y * size.z), i / size.z % size.y, i % size.z); }
 
+// Where the tap-th of `taps` points along each axis lies, from the last input position that is not past the sample.
+ivec3 neighbour(uint tap, uint taps) {
+    uvec3 at = unflatten_fixed(tap, uvec3(taps));
+    int back = int(taps - 1u) / 2;
+    return ivec3(AXES > 2u ? int(at.x) - back : 0, AXES > 1u ? int(at.y) - back : 0, int(at.z) - back);
+}
+uint neighbour_count(uint taps) { return taps * (AXES > 1u ? taps : 1u) * (AXES > 2u ? taps : 1u); }
+
 // The input position that kernel position `tap` brings to output position `at`, and whether there is one.
 // Positions before the start wrap round to past the end.
 bool find_source(bool transposed, uvec3 at, uvec3 tap, uvec3 size, out uvec3 source) {

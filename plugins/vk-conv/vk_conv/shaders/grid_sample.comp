@@ -35,10 +35,9 @@ void main() {
         is_defined = is_defined && is_finite(position[axis]);
     }
     vec3 below = TAPS == 1u ? roundEven(position) : floor(position);
-    const uvec3 SPAN = uvec3(AXES > 2u ? TAPS : 1u, TAPS, TAPS);
     float sum = 0.0;
-    for (uint tap = 0u; tap < volume(SPAN) && is_defined; tap++) {
-        vec3 offset = vec3(ivec3(unflatten_fixed(tap, SPAN)) - ivec3(SPAN - 1u) / 2), source = below + offset;
+    for (uint tap = 0u; tap < neighbour_count(TAPS) && is_defined; tap++) {
+        vec3 offset = vec3(neighbour(tap, TAPS)), source = below + offset;
         float weight = 1.0;
         [[unroll]] for (uint axis = 3u - AXES; axis < 3u; axis++) {
             float distance = position[axis] - below[axis] - offset[axis];

@@ -14,7 +14,7 @@ CONSTANT int X_TYPE = F32; CONSTANT int WEIGHT_TYPE = F32; CONSTANT int BIAS_TYP
 CONSTANT uint GROUPS = 1;
 CONSTANT bool TRANSPOSED = false;
 CONSTANT bool POINTWISE = false;  // each output position reads the same input position, and no other
-CONSTANT bool RAGGED = false;  // a group's outputs are not a multiple of four
+CONSTANT bool RAGGED_GROUPS = false;  // they do not start on multiples of four; then the epilogue is not applied
 CONSTANT uint PHASES_0 = 1; CONSTANT uint PHASES_1 = 1; CONSTANT uint PHASES_2 = 1;
 #define PHASES uvec3(PHASES_0, PHASES_1, PHASES_2)
 #define TAPS quotients_up(KERNEL, PHASES)
@@ -82,13 +82,13 @@ void store_sums(uint batch, uint row, uint col, vec4 sums) {
         row = at.w * volume(RESULT_SIZE) + flat_index(at.xyz, RESULT_SIZE);
     }
     uint first = batch / PHASE_COUNT * cols + col, width = GROUPS * cols;
-    if (BIAS_TYPE != NONE && !RAGGED) sums += load_float4(bias, BIAS_TYPE, first / 4u);
-    // Not store_results, which would write a ragged group's last vector over the next group.
-    [[unroll]] for (uint i = 0u; i < 4u; i++) {
-        uint channel = first + (RAGGED ? min(i, cols - 1u - col) : i);
-        if (BIAS_TYPE != NONE && RAGGED) sums[i] += load_float(bias, BIAS_TYPE, channel);
-        sums[i] = apply_epilogue(sums[i], 0.0, load_operands(row, channel, width));
+    if (!RAGGED_GROUPS) {
+        // Storage is readable up to a multiple of 16 bytes.
+        store_results(row, first, width, BIAS_TYPE == NONE ? sums : sums + read_float4(bias, BIAS_TYPE, first / 4u));
+        return;
     }
-    if (!RAGGED) store_float4(y, Y_TYPE, (row * width + first) / 4u, sums);
-    else for (uint i = 0u; i < min(4u, cols - col); i++) store_float(y, Y_TYPE, row * width + first + i, sums[i]);
+    for (uint i = 0u; i < min(4u, cols - col); i++) {
+        float shift = BIAS_TYPE == NONE ? 0.0 : load_float(bias, BIAS_TYPE, first + i);
+        store_float(y, Y_TYPE, row * width + first + i, sums[i] + shift);
+    }
 }

@@ -35,10 +35,9 @@ float interpolated(Place place, vec3 scale) {
     if (TAPS == 2u) position = max(position, 0.0);
     ivec3 below = min(ivec3(floor(position)), last);
     vec3 fraction = clamp(position - vec3(below), 0.0, 1.0);
-    const uvec3 SPAN = uvec3(AXES > 2u ? TAPS : 1u, AXES > 1u ? TAPS : 1u, TAPS);
     float sum = 0.0;
-    for (uint tap = 0u; tap < volume(SPAN); tap++) {
-        ivec3 offset = ivec3(unflatten_fixed(tap, SPAN)) - ivec3(SPAN - 1u) / 2;
+    for (uint tap = 0u; tap < neighbour_count(TAPS); tap++) {
+        ivec3 offset = neighbour(tap, TAPS);
         float weight = 1.0;
         [[unroll]] for (uint axis = 3u - AXES; axis < 3u; axis++) {
             float distance = fraction[axis] - float(offset[axis]);
