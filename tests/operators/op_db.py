@@ -72,12 +72,13 @@ class Case:
     def without_ties(self, results):
         """PyTorch leaves the order of equal elements open, so compare the elements that the indices pick."""
         x, args, kwargs = self.arguments(self.tensors)
-        if self.op.name not in ("sort", "argsort", "topk") or kwargs.get("stable") or not x.dim():
+        if self.op.name not in ("sort", "argsort", "topk", "kthvalue") or kwargs.get("stable") or not x.dim():
             return results
-        position = int(self.op.name == "topk")
+        position = int(self.op.name in ("topk", "kthvalue"))
         axis = args[position] if len(args) > position else kwargs.get("dim", -1)
-        assert results[-1].sort(axis).values.diff(dim=axis).all(), "an index is repeated"
-        results = [*results[:-1], x.gather(axis, results[-1])]
+        indices = results[-1] if results[-1].dim() == x.dim() else results[-1].unsqueeze(axis)
+        assert indices.sort(axis).values.diff(dim=axis).all(), "an index is repeated"
+        results = [*results[:-1], x.gather(axis, indices).view(results[-1].shape)]
         is_sorted = self.op.name != "topk" or (args[3] if len(args) > 3 else kwargs.get("sorted", True))
         return results if is_sorted else [result.sort(axis).values for result in results]
 
