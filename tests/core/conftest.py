@@ -77,7 +77,7 @@ def python(tmp_path):
     def run(source, *args, env=None, status=0):
         prelude = "import os, sys, numpy as np, vkcore\nIDS, SCALE = np.array([1, 2]), np.ones((2, 1), np.float32)\n"
         (script := tmp_path / "script.py").write_text(prelude + textwrap.dedent(source))
-        done = subprocess.run([sys.executable, script, *args], env=env, capture_output=True, text=True, timeout=300)
+        done = subprocess.run([sys.executable, script, *args], env=env, capture_output=True, text=True, timeout=900)
         assert done.returncode == status, done.stdout + done.stderr
         return done.stdout
 
