@@ -171,6 +171,7 @@ def _describe(instance: Any, index: int, handle: Any) -> PhysicalDevice:
     max_workgroup = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
     needs = {flag: flag in enabled for _, needed, _ in FEATURES.values() for flag in needed} | {
         "shaderInt64": core.features.shaderInt64,
+        "shaderSignedZeroInfNanPreserveFloat32": v12.shaderSignedZeroInfNanPreserveFloat32,
         "a compute queue": compute,
         "subgroup arithmetic and shuffles": v11.subgroupSupportedOperations & subgroup_ops == subgroup_ops,
         "subgroups of 4 to 64": 4 <= subgroup <= 64,
