@@ -172,7 +172,7 @@ LEAKS = """
         model(np.zeros(count, np.int64), np.ones((count, 1), np.float32))
 
     work, count = globals()[sys.argv[2]], int(sys.argv[3])
-    for number in range(max(count // 10, 20 if work is cycle else 130)):
+    for number in range(max(count // 2, 20 if work is cycle else 130)):  # the allocator takes a while to settle
         work(number)
     before = held()
     for number in range(count):
