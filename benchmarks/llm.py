@@ -61,7 +61,7 @@ def compile_to(name: str, without: str, path: Path, threads: int) -> None:
     from vk_llm.export import compile_decoder
 
     torch.set_num_threads(threads)
-    options = {"quantize": "int4", "precision": "fp16", "fallback": False, "disable": without.split()}
+    options: dict[str, Any] = {"quantize": "int4", "precision": "fp16", "fallback": False, "disable": without.split()}
     compile_decoder(random_llama(SHAPES[name]), context=context_of(name), **options).save(path)
 
 

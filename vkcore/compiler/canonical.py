@@ -114,7 +114,7 @@ def _fold(node: Node) -> list[Value] | None:
     if node.op == CAST and inputs[0].dtype in FLOATS and node.output.dtype == "float32":
         # Widening is exact, so the narrow data can stand for it: a checkpoint is never held twice over.
         return [Value("float32", inputs[0].shape, inputs[0].name, inputs[0].data)]
-    count = sum(math.prod(value.shape) for value in node.outputs)  # type: ignore[arg-type]
+    count = sum(math.prod(value.shape) for value in node.outputs)  # type: ignore[arg-type, misc]
     op = aten.lookup(node.op)
     if count > sum(value.data.size for value in inputs if value.data is not None) + _FOLDED_GROWTH or aten.impurity(op):
         return None

@@ -19,6 +19,10 @@ _COMMUTATIVE = {f"aten.{name}.Tensor" for name in ("add", "mul", "eq", "ne", "bi
 Bound = dict[Any, Any]  # a pattern's values and wildcard numbers -> what they stand for in the graph
 
 
+def _same_elements(one: Any, other: Any) -> bool:
+    return np.array_equal(np.ravel(one), np.ravel(other))
+
+
 class Matcher:
     """Reshapes match by their effect, and float casts that lose nothing next to `dtype` are seen through.
 
@@ -44,9 +48,7 @@ class Matcher:
             else:
                 self._stop(bound, f"expected {bound[source]} again, found {found}")
         elif source.is_constant:
-            if trail[-1].is_constant and (
-                not self.size_of or np.array_equal(np.ravel(source.data), np.ravel(trail[-1].data))
-            ):
+            if trail[-1].is_constant and (not self.size_of or _same_elements(source.data, trail[-1].data)):
                 yield bound
             else:
                 self._stop(bound, f"expected a certain constant, found {found}")

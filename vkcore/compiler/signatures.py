@@ -21,6 +21,7 @@ def make_signature(
     """Defines the dynamic sizes now, from (input, example) pairs; the function returned takes the results."""
     symbols: dict[Any, Symbol] = {}
     bindings = []
+    bounds: tuple[int | None, int | None]
     for value, example in leaves:
         if not isinstance(value, Value):
             continue

@@ -81,7 +81,7 @@ class Sizes:
         if isinstance(expr, sympy.Integer | sympy.logic.boolalg.BooleanAtom):
             return int(expr) if isinstance(expr, sympy.Integer) else bool(expr)
         name = _FUNCTIONS.get(type(expr).__name__)
-        operands = [self.compute(arg) for arg in expr.args] if name else [None]
+        operands: list[Any] = [self.compute(arg) for arg in expr.args] if name else [None]
         if any(operand is None for operand in operands) or (name == "pow" and not expr.args[1].is_nonnegative):
             return None
         dtype = "int" if isinstance(expr, sympy.Expr) else "bool"

@@ -15,7 +15,7 @@ def qkv(batch, heads, kv_heads, queries, keys, dim, v_dim=None, dtype=torch.floa
 
 
 @PRECISIONS
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(6, 2, 64), (8, 1, 16), (2, 2, 128), (3, 3, 10), (5, 1, 80)])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(6, 2, 64), (8, 1, 16), (4, 2, 128), (3, 3, 10), (5, 1, 80)])
 def test_grouped_heads_under_a_mask_at_every_length(precision, heads, kv_heads, dim):
     def inputs(queries, keys):
         mask = torch.rand(2, 1, queries, keys) > 0.3

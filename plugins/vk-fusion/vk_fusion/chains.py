@@ -52,7 +52,8 @@ def fuse_chains(graph: Graph, context: PassContext) -> int:
     for root in reversed(formulas):
         if root not in graph:
             continue
-        group, refused, formula = {root}, set(), formulas[root]
+        group, formula = {root}, formulas[root]
+        refused: set[Node] = set()
         # Latest first: by then every reader of a candidate that can join the group has joined.
         while candidates := {v.producer for v in formula.inputs if v.producer and v.producer in formulas} - refused:
             node = max(candidates, key=numbers.__getitem__)

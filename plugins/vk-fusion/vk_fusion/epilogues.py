@@ -1,6 +1,6 @@
 """Moves an elementwise op into the kernel that makes its input: an activation, a gate, a residual."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -93,7 +93,7 @@ def _fuse_gate(graph: Graph, context: PassContext, node: Node, formula: Formula)
         producer = whole.producer
         if not cut or not producer or not (positions := feature_args(producer, context)) or graph.leaves(whole):
             continue
-        half = whole.shape[-1] // 2
+        half, odd = divmod(cast(int, whole.shape[-1]), 2)  # fixed, since the weights are constants
         parts = {
             user.args[2] or 0: user.output
             for user in whole.users
@@ -101,7 +101,7 @@ def _fuse_gate(graph: Graph, context: PassContext, node: Node, formula: Formula)
             if user.output.shape == node.output.shape == (*whole.shape[:-1], half)
             and graph.sole_user(user.output) is node
         }
-        if len(whole.users) != 2 or parts.keys() != {0, half} or whole.shape[-1] % 2 or whole.dtype not in FLOATS:
+        if len(whole.users) != 2 or parts.keys() != {0, half} or odd or whole.dtype not in FLOATS:
             continue
         results = {parts[start]: Expr.input(index).rounded(whole.dtype) for index, start in enumerate((0, half))}
         epilogue = _epilogue(formula, results, [], paired=True)
@@ -113,8 +113,8 @@ def _fuse_gate(graph: Graph, context: PassContext, node: Node, formula: Formula)
             for at, arg in enumerate(producer.args)
         ]
         graph.edit(node, op=producer.op, args=args, norm=producer.norm, epilogue=epilogue)
-        for part in parts.values():
-            graph.remove(part.producer)
+        for user in list(whole.users):
+            graph.remove(user)
         producer.args = ()  # frees the old weights now, not when the pass ends
         return True
     return False

@@ -1,5 +1,7 @@
 """Computes only the rows that are kept, as when a language model returns the last position's logits."""
 
+from typing import Any
+
 from vk_fusion.chains import formula_of
 from vk_fusion.norms import RMS_NORM
 from vk_fusion.projections import SLICE
@@ -25,14 +27,16 @@ def hoist_slices(graph: Graph, context: PassContext) -> int:
             shape = list(value.shape)
             shape[axis] = cuts[0].output.shape[axis]
             narrow[value] = graph.add(SLICE, (value, axis, *cuts[0].args[2:]), value.like(shape=shape))
-        kept = graph.add(
-            node.op, map_values(node.args, lambda v, narrow=narrow: narrow.get(v, v)), cuts[0].output.like()
-        )  # type: ignore[misc]
+        kept = graph.add(node.op, _swapped(node.args, narrow), cuts[0].output.like())
         for cut in cuts:
             graph.replace(cut.output, kept)
             graph.remove(cut)
         count += 1
     return count
+
+
+def _swapped(args: tuple[Any, ...], swaps: dict[Value, Value]) -> tuple[Any, ...]:
+    return map_values(args, lambda value: swaps.get(value, value))
 
 
 def _rowwise_inputs(node: Node, context: PassContext) -> list[Value]:

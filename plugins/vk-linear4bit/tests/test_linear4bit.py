@@ -125,3 +125,8 @@ def test_a_weight_stored_the_other_way_round():
     rounded = dequantized(model.weight.T).T
     program = assert_matches_eager(model, (torch.randn(2, 32),), reference=lambda x: x @ rounded, quantize="int4")
     assert program.report.ops["vk.linear4bit"] == 1
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_head_so_wide_that_workgroups_take_turns(precision):
+    check(nn.Linear(96, 20_003), (torch.randn(2, 96),), precision=precision)

@@ -1,4 +1,4 @@
-"""The ways in which models spell a rotary embedding. The tables broadcast, so heads and sequence may come in any order."""
+"""How models spell a rotary embedding. The tables broadcast, so heads and sequence may come in any order."""
 
 from typing import Any
 
