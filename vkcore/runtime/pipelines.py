@@ -17,6 +17,7 @@ from vkcore.kernel.dispatch import Dispatch
 from vkcore.kernel.shader import MAX_PUSH_BYTES
 from vkcore.runtime import vk
 from vkcore.runtime.physical import PhysicalDevice
+from vkcore.runtime.pruning import prune
 from vkcore.runtime.vk import ffi, lib
 
 _MAX_CACHE_BYTES = 64 << 20  # past this the cache starts afresh, so that reading it stays quick
@@ -27,7 +28,6 @@ class Pipelines:
     def __init__(self, device: Any, physical: PhysicalDevice) -> None:
         self._device, self._physical = device, physical
         self._lock = threading.Lock()
-        self._modules: dict[bytes, Any] = {}
         self._pipelines: dict[tuple[Any, ...], Any] = {}
         self._path = cache_folder("pipelines") / f"{physical.cache_id}.bin"
         push = vk.struct("VkPushConstantRange", stageFlags=lib.VK_SHADER_STAGE_COMPUTE_BIT, size=MAX_PUSH_BYTES)
@@ -47,15 +47,21 @@ class Pipelines:
             missing = list({(item.shader.code, item.constants) for item in dispatches} - self._pipelines.keys())
             if not missing:
                 return
-            for code in {code for code, _ in missing} - self._modules.keys():
-                words = ffi.from_buffer("uint32_t[]", code)
-                info = vk.struct("VkShaderModuleCreateInfo", codeSize=len(code), pCode=words)
-                self._modules[code] = vk.create("vkCreateShaderModule", "VkShaderModule", self._device, info)
             with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
                 self._pipelines.update(zip(missing, pool.map(lambda key: self._create(*key), missing), strict=True))
             self._write_cache()
 
     def _create(self, code: bytes, constants: tuple[tuple[int, str, Any], ...]) -> Any:
+        # A software driver spends seconds on code that the constants rule out.
+        code = prune(code, constants) if self._physical.kind == "software" else code
+        info = vk.struct("VkShaderModuleCreateInfo", codeSize=len(code), pCode=ffi.from_buffer("uint32_t[]", code))
+        module = vk.create("vkCreateShaderModule", "VkShaderModule", self._device, info)
+        try:
+            return self._specialize(module, constants)
+        finally:
+            lib.vkDestroyShaderModule(self._device, module, vk.NULL)
+
+    def _specialize(self, module: Any, constants: tuple[tuple[int, str, Any], ...]) -> Any:
         entries, data = [], b""
         for number, kind, value in constants:
             packed = struct.pack(f"<{kind}", value)
@@ -71,7 +77,7 @@ class Pipelines:
         stage = vk.struct(
             "VkPipelineShaderStageCreateInfo",
             stage=lib.VK_SHADER_STAGE_COMPUTE_BIT,
-            module=self._modules[code],
+            module=module,
             pName=_ENTRY_POINT,
             pSpecializationInfo=specialization,
         )
