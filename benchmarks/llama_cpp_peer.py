@@ -3,10 +3,13 @@
 import json
 import statistics
 import subprocess
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
 from llama_shapes import Shape
+
+Work = tuple[int, int, int]
 
 
 def write_model(shape: Shape, path: Path) -> None:
@@ -60,9 +63,17 @@ def write_model(shape: Shape, path: Path) -> None:
     out.close()
 
 
-def tokens_per_second(path: Path, prompt: int, new: int, depth: int, rounds: int, runs: int) -> float:
-    """The best round's median, with flash attention on: a process's first round can be three times slower."""
-    sizes = ["-p", str(prompt), "-n", str(new), "-d", str(depth), "-r", str(runs), "-fa", ",".join("1" * rounds)]
-    command = ["llama-bench", "-m", str(path), "-ngl", "99", "-o", "json", *sizes]
-    rows = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
-    return max(statistics.median(row["samples_ts"]) for row in rows)
+def tokens_per_second(path: Path, works: Collection[Work], rounds: int, runs: int) -> dict[Work, float]:
+    """The best round's median of each (prompt, new, depth), with flash attention on.
+
+    Works of one depth alternate in one process, since its first round can be three times slower than the later ones.
+    """
+    rates: dict[Work, float] = {}
+    for depth in {work[2] for work in works}:
+        prompt, new = (max(work[part] for work in works if work[2] == depth) for part in (0, 1))
+        sizes = ["-p", str(prompt), "-n", str(new), "-d", str(depth), "-r", str(runs), "-fa", ",".join("1" * rounds)]
+        command = ["llama-bench", "-m", str(path), "-ngl", "99", "-o", "json", *sizes]
+        for row in json.loads(subprocess.run(command, check=True, capture_output=True).stdout):
+            work = row["n_prompt"], row["n_gen"], row["n_depth"]
+            rates[work] = max(rates.get(work, 0), statistics.median(row["samples_ts"]))
+    return rates

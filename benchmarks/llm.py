@@ -136,10 +136,11 @@ def measure(options: argparse.Namespace, folder: Path) -> list[dict[str, Any]]:
     paths |= {(options.ablate, feature): paths[options.ablate, ""] for feature in WITHOUT_FEATURES if options.ablate}
     rows = [row for key, path in paths.items() for row in time_ours(*key, path)]
     progress("timed vkcore")
-    for row in rows:
-        if options.peer and not row["without"]:
-            path = folder / f"{row['shape']}.gguf"
-            row["llama.cpp"] = llama_cpp_peer.tokens_per_second(path, *WORKS[row["work"]], ROUNDS, RUNS)
+    for name in options.shapes if options.peer else ():
+        rates = llama_cpp_peer.tokens_per_second(folder / f"{name}.gguf", works_of(name).values(), ROUNDS, RUNS)
+        for row in rows:
+            if row["shape"] == name and not row["without"]:
+                row["llama.cpp"] = rates[WORKS[row["work"]]]
     progress("checking logits")
     for name in options.shapes:
         check_logits(name, [row for row in rows if row["shape"] == name])
