@@ -142,6 +142,7 @@ def test_ctrl_c_stops_a_long_run(python, tmp_path):
         import signal
         from vkcore.runtime.physical import choose_device
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start by ignoring it
         size = 2048 if choose_device(None).kind == "software" else 12288
         try:
             with vkcore.load(sys.argv[1], check=False) as model:

@@ -31,7 +31,8 @@ DTYPES = {
 OPERATORS = {op.full_name: op for op in database.op_db}
 TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2}  # relative and absolute; 1e-4 for the other floats
 # `compile` refuses these with a message: a view of memory outside its input, and a dtype that NumPy lacks.
-REFUSED = {"as_strided.partial_views": "outside the elements", "chalf": "complex32"}
+REFUSED = {"as_strided.partial_views": "outside the elements"}
+REFUSED |= dict.fromkeys(("chalf", "complex", "view_as_complex"), "complex32")
 SAMPLES = 6
 TIME_LIMIT = 600  # seconds for one operator, after which it counts as crashed
 

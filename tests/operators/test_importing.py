@@ -73,3 +73,14 @@ def test_checks_that_export_orders_by_tokens_still_run():
     program = assert_matches_eager(lambda x: torch.linalg.inv(x) * 2, (x,), fallback=True)
     with vkcore.load(program) as model, pytest.raises(vkcore.VkcoreError, match="singular"):
         model(torch.zeros(3, 3))
+
+
+def test_evenly_spaced_integers_round_as_in_eager():
+    def spaced(start, end):
+        return torch.linspace(start, end, 50, dtype=torch.int64), torch.linspace(4.3, -3, 50, dtype=torch.int64) + 1
+
+    assert_matches_eager(spaced, (torch.tensor(4.3), torch.tensor(-3.0)), fallback=True)
+
+
+def test_a_norm_drops_a_last_axis_of_size_one():
+    assert_matches_eager(lambda x: (torch.linalg.vector_norm(x, dim=-1), torch.pdist(x)), (torch.randn(5, 1),))

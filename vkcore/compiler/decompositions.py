@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -29,6 +29,8 @@ def _table(kept: frozenset[str], asked: frozenset[tuple[str, Decomposition]]) ->
     }
     table[torch.ops.aten.resize.default] = _resize
     table[torch.ops.aten.unique_consecutive.default] = _unique_consecutive
+    for op in [op for op in table if str(op).startswith(("aten.linspace.", "aten.logspace."))]:
+        table[op] = partial(_unless_integral, table[op])
     for plugin, record in asked:
         op = aten.lookup(record.op)
         if op is None or record.op in kept:
@@ -56,3 +58,10 @@ def _resize(x: Any, size: Any, *, memory_format: Any = None) -> Any:
     is_plain = memory_format in (None, torch.contiguous_format)
     strides = (layouts.make_contiguous_strides_for if is_plain else layouts.make_channels_last_strides_for)(size)
     return torch.constant_pad_nd(stored, [0, count - stored.numel()]).as_strided(size, strides)
+
+
+def _unless_integral(decomposition: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """PyTorch's decompositions of evenly spaced integers round otherwise than its kernels do."""
+    dtype = options.get("dtype")
+    is_integral = dtype is not None and not (dtype.is_floating_point or dtype.is_complex)
+    return NotImplemented if is_integral else decomposition(*args, **options)

@@ -35,6 +35,16 @@ def bucketize(x: Any, boundaries: Tensor, **options: Any) -> Tensor:
     return torch.searchsorted(boundaries, x, **options)
 
 
+def linalg_vector_norm(
+    x: Tensor, ord: float = 2, dim: Sequence[int] | None = None, keepdim: bool = False, **options: Any
+) -> Any:
+    """PyTorch's own, which in 2.11 fails to drop an axis of size 1 that is counted from the end."""
+    axes = dim and [axis % max(x.dim(), 1) for axis in dim]
+    return torch._decomp.decomposition_table[torch.ops.aten.linalg_vector_norm.default](
+        x, ord, axes, keepdim, **options
+    )
+
+
 def _distances(differences: Tensor, p: float) -> Tensor:
     return torch.linalg.vector_norm(differences, p, -1) if differences.shape[-1] else differences.sum(-1)
 

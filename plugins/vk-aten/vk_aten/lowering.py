@@ -12,11 +12,11 @@ _OURS = (
     "addbmm var_mean.correction native_dropout searchsorted.Scalar bucketize.Tensor bucketize.Scalar _cdist_forward "
     "_pdist_forward _embedding_bag _embedding_bag_forward_only kthvalue median median.dim nanmedian nanmedian.dim put "
     "index_reduce special_spherical_bessel_j0 polygamma _trilinear histc unbind_copy.int fmax fmin lcm "
-    "round.decimals"
+    "round.decimals linalg_vector_norm"
 )
 # PyTorch has these, but does not apply them when it exports.
 _PYTORCHS = (
-    "addmv dist linalg_vector_norm as_strided_copy narrow_copy permute_copy view_copy new_empty_strided "
+    "addmv dist as_strided_copy narrow_copy permute_copy view_copy new_empty_strided "
     "native_batch_norm _native_batch_norm_legit_functional _batch_norm_no_update _batch_norm_with_update_functional"
 )
 _inside = threading.local()
