@@ -80,6 +80,8 @@ def random_steps(rng, inputs, count):
             results = [op(pool[first], pool[second], axis) for pool in pools]
         except (RuntimeError, IndexError, ValueError):
             continue
+        if not (exact and op not in SMOOTH) and any(y.numel() and y.float().abs().max() < 1e-4 for y in results):
+            continue  # nothing but rounding noise, as the mean of a layer norm is
         if all(0 < y.numel() < 50_000 and y.dim() <= 6 and y.float().abs().max() < 1000 for y in results):
             steps.append((op, first, second, axis))
             is_exact.append(exact and op not in SMOOTH)
