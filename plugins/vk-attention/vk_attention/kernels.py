@@ -190,7 +190,7 @@ def _matrix_shape(call: Call, q: Tensor) -> tuple[int, int] | None:
     """Queries of a workgroup and keys of a tile on matrix units, if some fit."""
     size, subgroup, dim = call.features.matrix_size, call.features.subgroup_size, q.shape[3]
     rows = 4 * size
-    for tile in (4 * size, 2 * size):
+    for tile in (64, 32) if size == 16 else (16,):  # many small matrices take minutes to compile
         shared = 16 * (max(2 * tile, rows) * (dim // 8 + 1) + rows * (tile // 4 + tile // 8 + 2)) + 16
         if shared <= call.features.shared_bytes and subgroup >= size and tile // 8 >= subgroup // size:
             return rows, tile
