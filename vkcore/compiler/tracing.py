@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import gc
 import inspect
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,6 +28,26 @@ class Traced:
     exact_bounds: bool  # every lower bound is the user's own, not export's guess of 2
 
 
+@contextmanager
+def _without_overheads() -> Iterator[None]:
+    """Tracing makes millions of long-lived objects, and a stack trace for each node that nothing here reads."""
+    was_collecting = gc.isenabled()
+    # Older versions of torch have no such setting.
+    config: Any = getattr(torch.fx, "config", None)
+    usual = getattr(config, "do_not_emit_stack_traces", None)
+    try:
+        gc.disable()
+        if usual is not None:
+            config.do_not_emit_stack_traces = True
+        yield
+    finally:
+        if usual is not None:
+            config.do_not_emit_stack_traces = usual
+        if was_collecting:
+            gc.enable()
+
+
+@_without_overheads()
 def trace(
     model: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any, registry: Registry
 ) -> Traced:

@@ -68,7 +68,7 @@ class PhysicalDevice:
     handle: Any = None
     extensions: tuple[str, ...] = ()
     enabled: frozenset[str] = frozenset()
-    fixes_subgroup_size: bool = False
+    max_fixed_workgroup: int = 0  # the most threads for which the subgroup size can be demanded
     queue_family: int = 0
     max_groups: int = 0
     max_allocation: int = 0
@@ -169,6 +169,9 @@ def _describe(instance: Any, index: int, handle: Any) -> PhysicalDevice:
     subgroup_ops = lib.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | lib.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
     limits = basic.limits
     max_workgroup = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
+    max_fixed = subgroup * sizes.maxComputeWorkgroupSubgroups if fixes_size else 0
+    if fixes_size and sizes.minSubgroupSize < sizes.maxSubgroupSize:
+        max_workgroup = min(max_workgroup, max_fixed)
     needs = {flag: flag in enabled for _, needed, _ in FEATURES.values() for flag in needed} | {
         "shaderInt64": core.features.shaderInt64,
         "shaderSignedZeroInfNanPreserveFloat32": v12.shaderSignedZeroInfNanPreserveFloat32,
@@ -207,7 +210,7 @@ def _describe(instance: Any, index: int, handle: Any) -> PhysicalDevice:
         handle=handle,
         extensions=tuple(sorted(extensions - {""})),
         enabled=frozenset(enabled),
-        fixes_subgroup_size=fixes_size,
+        max_fixed_workgroup=max_fixed,
         queue_family=compute[0] if compute else 0,
         max_groups=limits.maxComputeWorkGroupCount[0],
         max_allocation=min(v11.maxMemoryAllocationSize, 2**32 - 4096) // 4096 * 4096,

@@ -82,7 +82,7 @@ class Pipelines:
             pSpecializationInfo=specialization,
         )
         subgroup, workgroup = self._physical.features.subgroup_size, constants[0][2]
-        if self._physical.fixes_subgroup_size and workgroup % subgroup == 0:
+        if workgroup <= self._physical.max_fixed_workgroup and workgroup % subgroup == 0:
             stage.flags = lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
             vk.chained(
                 stage, vk.struct("VkPipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=subgroup)
