@@ -98,3 +98,20 @@ def test_each_pass_can_be_switched_off(feature):
     options = {"dynamic_shapes": dynamic(), "disable": [f"vk-attention:{feature}"]}
     program = assert_matches_eager(Layer("half", 16, CAPACITY), step(0, 7, 16), more_args=[step(7, 1, 16)], **options)
     assert program.report.ops["vk.rope"] == 2
+
+
+class Ring(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("keys", torch.randn(1, 1, 5, 8))
+        self.register_buffer("values", torch.randn(1, 1, 5, 8))
+
+    def forward(self, x, positions):
+        self.keys[:, :, positions], self.values[:, :, positions] = x, x * 2
+        return sdpa(x, self.keys, self.values)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+def test_negative_positions_count_from_the_end(dtype):
+    program = assert_matches_eager(Ring(), (torch.randn(1, 1, 2, 8), torch.tensor([-1, 1], dtype=dtype)))
+    assert program.report.ops["vk.cached_attention"] == 1

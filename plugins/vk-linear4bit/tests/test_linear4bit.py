@@ -130,3 +130,11 @@ def test_a_weight_stored_the_other_way_round():
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_head_so_wide_that_workgroups_take_turns(precision):
     check(nn.Linear(96, 20_003), (torch.randn(2, 96),), precision=precision)
+
+
+def test_int32_indices_are_checked_too():
+    ids = torch.tensor([0, 6], dtype=torch.int32)
+    with vkcore.load(check(nn.Embedding(7, 32), (ids,))) as model:
+        for index in (7, -1):
+            with pytest.raises(vkcore.VkcoreError, match=f"index {index} is out of range"):
+                model(torch.tensor([0, index], dtype=torch.int32))
