@@ -76,13 +76,16 @@ vec2 unpack_pair(int type, uint bits) {
     return type == F16 ? unpackHalf2x16(bits) : uintBitsToFloat(uvec2(bits << 16, bits & 0xFFFF0000u));
 }
 
+// Not a cast: lavapipe 22 takes a cast int for positive in some comparisons.
+int64_t vk_widen(int x) { return packInt2x32(ivec2(x, x >> 31)); }
+
 // Element i of an integer or bool tensor.
 int64_t load_int(uint64_t base, int type, uint i) {
     if (type == I64) return int64_t(AT_64(base, i));
-    if (type == I32) return int64_t(int(AT_32(base, i)));
-    if (type == I16) return int64_t(int(uint(AT_16(base, i)) << 16) >> 16);
+    if (type == I32) return vk_widen(int(AT_32(base, i)));
+    if (type == I16) return vk_widen(int(uint(AT_16(base, i)) << 16) >> 16);
     uint bits = uint(AT_8(base, i));
-    return type == I8 ? int64_t(int(bits << 24) >> 24) : int64_t(type == BOOL ? min(bits, 1u) : bits);
+    return type == I8 ? vk_widen(int(bits << 24) >> 24) : int64_t(type == BOOL ? min(bits, 1u) : bits);
 }
 
 // Element i of a tensor of any type.

@@ -72,7 +72,7 @@ def fuse_cache_writes(graph: Graph, context: PassContext) -> int:
             continue
         if (positions, capacity) not in slots:
             slots[positions, capacity] = graph.add(SLOTS, [positions, capacity], positions.like(dtype="int32"))
-        (old_k, _, new_k, _), (old_v, _, new_v, _) = writes[0].args, writes[1].args
+        (old_k, new_k), (old_v, new_v) = ((write.args[0], _rows(write)) for write in (writes[0], writes[1]))
         args = (q, new_k, new_v, *rest, old_k, old_v, slots[positions, capacity], None, None, False, 0)
         fused = graph.insert(Node(CACHED, args, (node.output.like(), k.like(), v.like())))
         for old, new in zip((node.output, k, v), fused.outputs, strict=True):
@@ -87,7 +87,7 @@ def _cache_write(cache: Value, q: Value, attention: Node) -> Node | None:
     write = cache.made_by("aten.index_put.default")
     if not write or cache.users.keys() != {attention} or attention.inputs.count(cache) != 1:
         return None
-    _, indices, rows, accumulate = write.args
+    _, indices, _, accumulate = write.args
     if (
         accumulate
         or len(indices) < 3
@@ -96,7 +96,16 @@ def _cache_write(cache: Value, q: Value, attention: Node) -> Node | None:
         return None
     positions = indices[2]
     is_plain = positions.dtype in ("int64", "int32") and positions.shape == q.shape[2:3]
-    return write if is_plain and rows.shape == (*cache.shape[:2], q.shape[2], cache.shape[3]) else None
+    return write if is_plain and _rows(write).shape == (*cache.shape[:2], q.shape[2], cache.shape[3]) else None
+
+
+def _rows(write: Node) -> Value:
+    """What an index_put stores, with any leading axes of size 1 that indexed assignment dropped from it."""
+    rows = write.args[2]
+    source = rows
+    while source.rank != 4 and (step := source.made_by(*_RESHAPES)):
+        source = step.args[0]
+    return source if source.shape == (1,) * (4 - rows.rank) + rows.shape else rows
 
 
 def fuse_rotations(graph: Graph, context: PassContext) -> int:

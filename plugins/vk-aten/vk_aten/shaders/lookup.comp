@@ -18,11 +18,8 @@ bool is_valid = true;
 uint offset_from(uint64_t indices, int type, uint tensor, uint size, uint stride) {
     if (type == NONE) return 0u;
     int64_t given = load_int(indices, type, walk_offset(tensor, thread_index()));
-    // By halves: lavapipe 22 gets the 64-bit comparisons of a widened int32 wrong.
-    uvec2 halves = unpackUint2x32(uint64_t(given));
-    bool wraps = WRAPS && halves.y == ~0u && int(halves.x) < 0;
-    uint index = wraps ? halves.x + size : halves.x;
-    if ((wraps || halves.y == 0u) && index < size) return index * stride;
+    int64_t index = WRAPS && given < 0l ? given + int64_t(size) : given;
+    if (uint64_t(index) < uint64_t(size)) return uint(index) * stride;
     if (is_valid) raise_fault(given);
     is_valid = false;
     return 0u;
