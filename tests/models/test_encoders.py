@@ -1,5 +1,7 @@
 """Unmodified encoders and vision models from Transformers: one GPU partition, and eager's results."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -19,7 +21,7 @@ SENTENCES = [
 LAYERS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
 
 
-def check(model, calls, precision, *, dynamic=False, checking_mode=True):
+def check(model, calls, precision, *, dynamic=False, checking_mode=True, tolerance=None):
     """Compile at the first of `calls`, each a dict of keyword arguments, and compare at all of them."""
     sizes = {0: Dim("batch", max=8), 1: Dim("length", max=64)}
     shapes = dict.fromkeys(calls[0], sizes) if dynamic else None
@@ -27,7 +29,7 @@ def check(model, calls, precision, *, dynamic=False, checking_mode=True):
     assert program.report.partitions == 1
     with vkcore.load(program, check=checking_mode) as loaded, torch.no_grad():
         for inputs in calls:
-            assert_same(dict(loaded(**inputs)), dict(model(**inputs)), TOLERANCES[precision])
+            assert_same(dict(loaded(**inputs)), dict(model(**inputs)), tolerance or TOLERANCES[precision])
     return program.report
 
 
@@ -106,7 +108,12 @@ def test_whisper_encoder(precision):
     chirp = np.sin(2 * np.pi * 200 * seconds**2) + 0.05 * np.random.default_rng(0).standard_normal(len(seconds))
     features = hf.AutoFeatureExtractor.from_pretrained(name)(chirp, sampling_rate=rate, return_tensors="pt")
     encoder = hf.WhisperModel.from_pretrained(name).encoder
-    check(encoder, [{"input_features": features.input_features}], precision, checking_mode=False)
+    x, tolerance = features.input_features, None
+    if precision == "fp16":  # this model magnifies rounding, so the bound is eager's own error in halves
+        with torch.no_grad():
+            exact, halved = encoder.eval()(x)[0], copy.deepcopy(encoder).half()(x.half())[0]
+        tolerance = float((halved - exact).abs().max() / exact.abs().max())
+    check(encoder, [{"input_features": x}], precision, checking_mode=False, tolerance=tolerance)
 
 
 @real_weights

@@ -2,6 +2,7 @@ import http.server
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -75,7 +76,8 @@ def test_a_hit_imports_neither_torch_nor_transformers(run, folder, expected):
     command = [sys.executable, "-X", "importtime", *COMMAND[1:], folder, "--max-tokens", "8"]
     result = subprocess.run(command, input=b"\xef\xbb\xbfHi\r\nthere\r\n", capture_output=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.decode().splitlines()}
-    assert result.stdout.decode() == expected("Hi\nthere")
+    text = re.sub(r"Validation Layer Info.*\n", "", result.stdout.decode())  # the layer's banner, if it is on
+    assert text == expected("Hi\nthere")
     assert "numpy" in imported and not imported & {"torch", "transformers", "huggingface_hub"}
 
 
