@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import textwrap
@@ -79,6 +80,6 @@ def python(tmp_path):
         (script := tmp_path / "script.py").write_text(prelude + textwrap.dedent(source))
         done = subprocess.run([sys.executable, script, *args], env=env, capture_output=True, text=True, timeout=900)
         assert done.returncode == status, done.stdout + done.stderr
-        return done.stdout
+        return re.sub(r"Validation Layer Info.*\n", "", done.stdout)  # the layer's banner, if it is on
 
     return run

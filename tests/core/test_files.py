@@ -122,7 +122,7 @@ def test_a_seeded_slice_of_the_fuzzer():
     ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
-    outcomes = ast.literal_eval(done.stdout)
+    outcomes = ast.literal_eval(done.stdout.splitlines()[-1])
     assert min(outcomes[stage] for stage in ("refused by the reader", "refused at load", "ran")) > 10
 
 
