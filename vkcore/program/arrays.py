@@ -57,7 +57,7 @@ def to_torch(array: np.ndarray) -> Any:
 
     if array.strides and min(array.strides) < 0:
         array = array.copy()
-    bits = array if array.dtype.isbuiltin == 1 else array.view(f"int{8 * array.itemsize}")
+    bits = array if array.dtype.type.__module__ == "numpy" else array.view(f"int{8 * array.itemsize}")
     if bits.flags.writeable:
         tensor = torch.from_numpy(bits)
     else:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,7 +33,7 @@ def impurity(op: Any) -> str | None:
     schema = op._schema
     if schema.is_mutable:
         return "it changes its arguments"
-    is_known = _computes(op) if op.namespace in ("aten", "prims", "torch_nn") else not _is_torchs_own(op)
+    is_known = _computes(op) if is_built_in(op) else not _is_torchs_own(op)
     return None if is_known else "it is not a pure tensor op"
 
 
@@ -62,6 +62,37 @@ def _is_torchs_own(op: Any) -> bool:
         or torch.__path__[0] in registered
         or op.namespace.startswith(("_", "c10d"))
     )
+
+
+def is_built_in(op: Any) -> bool:
+    return op.namespace in ("aten", "prims", "torch_nn")
+
+
+def is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
+class Settings(NamedTuple):
+    """What an op takes from its process, besides its arguments."""
+
+    threads: int
+    dtype: Any
+    generator: np.ndarray | None
+
+    @staticmethod
+    def for_op(op: Any) -> "Settings":
+        generator = torch.get_rng_state().numpy() if is_random(op) else None
+        return Settings(torch.get_num_threads(), torch.get_default_dtype(), generator)
+
+    def adopt(self) -> None:
+        if self.threads != torch.get_num_threads():
+            torch.set_num_threads(self.threads)
+        torch.set_default_dtype(self.dtype)
+        self.adopt_generator()
+
+    def adopt_generator(self) -> None:
+        if self.generator is not None:
+            torch.set_rng_state(torch.from_numpy(self.generator))
 
 
 def run(op: Any, args: Sequence[Any]) -> list[Any]:

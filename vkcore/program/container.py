@@ -5,6 +5,7 @@ import mmap
 import os
 import stat
 import struct
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -107,7 +108,7 @@ def read(path: str | os.PathLike[str]) -> Program:
             content = b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except (OSError, ValueError) as error:
         raise VkcoreError(f"Cannot open {path}: {_cause(error)}. Give the path of a .vkp file.") from error
-    return from_bytes(content, str(path))
+    return replace(from_bytes(content, str(path)), is_from_file=True)
 
 
 def from_bytes(content: bytes | mmap.mmap, name: str = "The program") -> Program:

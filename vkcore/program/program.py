@@ -31,6 +31,7 @@ class Program:
     disabled: tuple[str, ...]  # single features, as "plugin:name"
     notes: tuple[str, ...]
     near_misses: dict[str, str] = field(default_factory=dict)  # not saved
+    is_from_file: bool = False  # and so not trusted
 
     @cached_property
     def report(self) -> Report:
@@ -47,4 +48,4 @@ class Program:
     def __reduce__(self) -> tuple[Any, ...]:
         from vkcore.program.container import from_bytes, to_bytes
 
-        return from_bytes, (to_bytes(self),)
+        return from_bytes, (to_bytes(self),), {"is_from_file": self.is_from_file}

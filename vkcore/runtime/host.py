@@ -30,7 +30,7 @@ _SCALAR_TYPES = {"int": int, "float": float, "bool": bool}
 
 
 class HostStep:
-    def __init__(self, node: Node, registry: Registry) -> None:
+    def __init__(self, node: Node, registry: Registry, isolate: bool = False) -> None:
         self.node = node
         self._is_flat = not any(isinstance(arg, tuple) and any(values_in(arg)) for arg in node.args)
         if node.place == "host":
@@ -39,7 +39,7 @@ class HostStep:
                 raise VkcoreError(f"{describe(node)} cannot run: {reason}. Compile the model again.")
             self._function = impl.run
         else:
-            self._function = _fallback(node)
+            self._function = _fallback(node, isolate)
 
     def run(self, host: MutableMapping[Value, Any]) -> None:
         node = self.node
@@ -85,7 +85,7 @@ def _guard(holds: bool, condition: str) -> None:
         )
 
 
-def _fallback(node: Node) -> Callable[..., Any]:
+def _fallback(node: Node, isolate: bool) -> Callable[..., Any]:
     namespace, _, name = node.op.partition(".")
     if node.op == "sym.guard":
         return _guard
@@ -102,4 +102,9 @@ def _fallback(node: Node) -> Callable[..., Any]:
         raise VkcoreError(f"PyTorch has no op {node.op}. Import the module that defines it, or upgrade torch.")
     if reason := aten.impurity(op):
         raise VkcoreError(f"The program holds {node.op}, which is refused: {reason}.")
+    if isolate and aten.is_built_in(op):  # the user's own ops are trusted, and exist only in this process
+        from vkcore.runtime import isolation
+
+        isolation.prepare()
+        return lambda *args: isolation.run(node.op, op, args)
     return lambda *args: aten.run(op, args)

@@ -33,12 +33,14 @@ def load(
     device: int | str | None = None,
     *,
     check: bool | None = None,
+    isolate: bool | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Model:
     """Put a Program, or a `.vkp` file, on a device: an index or part of a name.
 
-    `check` verifies every dispatch's memory use, slowly; it defaults to `$VKCORE_CHECK`. `progress(done, total)` is
-    told the bytes uploaded so far.
+    `check` verifies every dispatch's memory use, slowly; it defaults to `$VKCORE_CHECK`. `isolate` runs CPU ops in
+    another process, where a crash does no harm; it is the default for files. `progress(done, total)` is told the bytes
+    uploaded so far.
     """
     is_mapped = isinstance(program, str | os.PathLike)
     if isinstance(program, str | os.PathLike):
@@ -46,8 +48,9 @@ def load(
     if not isinstance(program, Program):
         raise VkcoreError(f"load takes a Program or the path of a .vkp file, not a {type(program).__name__}.")
     check = os.environ.get("VKCORE_CHECK", "0") not in ("", "0") if check is None else check
+    isolate = program.is_from_file if isolate is None else isolate
     try:
-        model = Model(program, device, bool(check), progress)
+        model = Model(program, device, bool(check), bool(isolate), progress)
         if is_mapped:
             model._let_go_of_file()
     except MemoryError as error:
@@ -75,7 +78,7 @@ class _Host(dict):
 class Model:
     """Call it as you would the module. Calls from several threads take turns."""
 
-    def __init__(self, program: Program, device: int | str | None, check: bool, progress: Any) -> None:
+    def __init__(self, program: Program, device: int | str | None, check: bool, isolate: bool, progress: Any) -> None:
         self._program = program
         self._lock = threading.RLock()
         self._pid = os.getpid()
@@ -86,7 +89,7 @@ class Model:
         self._host_buffers: dict[Value, np.ndarray] = {}
         graph, registry = program.graph, selection.for_load(program)
         nodes = graph.nodes
-        steps = {node: HostStep(node, registry) for node in nodes if node.place != "gpu"}
+        steps = {node: HostStep(node, registry, isolate) for node in nodes if node.place != "gpu"}
         kernels = {}
         if len(steps) < len(nodes):
             # Imported here: a program with no GPU partition needs no Vulkan loader.
