@@ -24,7 +24,7 @@ float vk_step(uint word, float a, float b, float c) {
         case 4: y = floor(a); break;
         case 5: y = ceil(a); break;
         case 6: y = trunc(a); break;
-        case 7: y = roundEven(a); break;
+        case 7: y = round_even(a); break;
         case 8: y = safe_sqrt(a); break;
         case 9: y = safe_rsqrt(a); break;
         case 10: y = safe_exp(a); break;

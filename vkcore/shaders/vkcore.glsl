@@ -57,11 +57,17 @@ float with_sign_of(float x, float s) {
     return uintBitsToFloat((floatBitsToUint(x) & 0x7FFFFFFFu) | (floatBitsToUint(s) & 0x80000000u));
 }
 
+// Not roundEven: lavapipe 22 rounds its ties away from zero in subgroups of 16. Adding 2^23 leaves no fraction.
+float round_even(float x) {
+    uint size = floatBitsToUint(x) & 0x7FFFFFFFu;
+    return size >= 0x4B000000u ? x : with_sign_of(float(floatBitsToUint(abs(x) + 8388608.0) - 0x4B000000u), x);
+}
+
 // Round to nearest even, written out because drivers differ in how they convert.
 uint half_bits(float x) {
     uint bits = floatBitsToUint(x), size = bits & 0x7FFFFFFFu;
     uint normal = min((size - 0x38000000u + 0xFFFu + ((size >> 13) & 1u)) >> 13, 0x7C00u);
-    uint tiny = uint(roundEven(uintBitsToFloat(min(size, 0x38800000u)) * 16777216.0));
+    uint tiny = floatBitsToUint(uintBitsToFloat(size) + 0.5) - 0x3F000000u;  // floats near 0.5 step as tiny halves do
     return ((bits >> 16) & 0x8000u) | (size > 0x7F800000u ? 0x7E00u : size < 0x38800000u ? tiny : normal);
 }
 uint bfloat_bits(float x) {

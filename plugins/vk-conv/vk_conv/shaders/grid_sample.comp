@@ -34,7 +34,7 @@ void main() {
         position[axis] = TAPS == 4u ? scaled : brought_inside(scaled, size[axis]);
         is_defined = is_defined && is_finite(position[axis]);
     }
-    vec3 below = TAPS == 1u ? roundEven(position) : floor(position);
+    vec3 below = TAPS == 1u ? vec3(round_even(position.x), round_even(position.y), round_even(position.z)) : floor(position);
     float sum = 0.0;
     for (uint tap = 0u; tap < neighbour_count(TAPS) && is_defined; tap++) {
         vec3 offset = vec3(neighbour(tap, TAPS)), source = below + offset;
