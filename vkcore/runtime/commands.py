@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import math
-from typing import Any
 
 from vkcore.runtime import vk
 from vkcore.runtime.device import Device
+from vkcore.runtime.pipelines import Pipeline
 from vkcore.runtime.vk import ffi, lib
 
 _COMPUTE, _TRANSFER = lib.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, lib.VK_PIPELINE_STAGE_TRANSFER_BIT
@@ -28,6 +28,7 @@ class Commands:
 
     def __init__(self, device: Device) -> None:
         self._device = device
+        self._pipelines: set[Pipeline] = set()  # kept alive for as long as it may run
         self.barriers = 0  # recorded so far
         self.fence: Fence | None = None  # the last to submit it
         info = vk.struct("VkCommandPoolCreateInfo", queueFamilyIndex=device.physical.queue_family)
@@ -43,8 +44,9 @@ class Commands:
             self.close()
             raise
 
-    def dispatch(self, pipeline: Any, push: bytes, groups: int) -> None:
-        lib.vkCmdBindPipeline(self.handle, lib.VK_PIPELINE_BIND_POINT_COMPUTE, pipeline)
+    def dispatch(self, pipeline: Pipeline, push: bytes, groups: int) -> None:
+        self._pipelines.add(pipeline)
+        lib.vkCmdBindPipeline(self.handle, lib.VK_PIPELINE_BIND_POINT_COMPUTE, pipeline.handle)
         layout, stage = self._device.pipelines.layout, lib.VK_SHADER_STAGE_COMPUTE_BIT
         lib.vkCmdPushConstants(self.handle, layout, stage, 0, len(push), push)
         lib.vkCmdDispatch(self.handle, groups, 1, 1)
@@ -65,6 +67,7 @@ class Commands:
         # Forgotten before it is destroyed, here and elsewhere: Ctrl-C in between then leaks, and never frees twice.
         pool, self._pool = self._pool, vk.NULL
         lib.vkDestroyCommandPool(self._device.handle, pool, vk.NULL)
+        self._pipelines.clear()
 
 
 class Fence:

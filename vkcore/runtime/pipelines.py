@@ -1,4 +1,4 @@
-"""Compute pipelines, kept for the life of the process and cached on disk."""
+"""Compute pipelines, shared by all models on a device and cached on disk."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import contextlib
 import os
 import struct
 import threading
+import weakref
+from collections import OrderedDict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -21,43 +23,59 @@ from vkcore.runtime.pruning import prune
 from vkcore.runtime.vk import ffi, lib
 
 _MAX_CACHE_BYTES = 64 << 20  # past this the cache starts afresh, so that reading it stays quick
+_KEPT = 1024  # pipelines, besides those that recordings hold
 _ENTRY_POINT = ffi.new("char[]", b"main")
+
+
+class Pipeline:
+    """Destroyed when nothing holds it any more."""
+
+    def __init__(self, device: Any, handle: Any) -> None:
+        self.handle = handle
+        weakref.finalize(self, _destroy, device, handle, os.getpid()).atexit = False
+
+
+def _destroy(device: Any, handle: Any, owner: int) -> None:
+    if owner == os.getpid():
+        lib.vkDestroyPipeline(device, handle, vk.NULL)
 
 
 class Pipelines:
     def __init__(self, device: Any, physical: PhysicalDevice) -> None:
         self._device, self._physical = device, physical
         self._lock = threading.Lock()
-        self._pipelines: dict[tuple[Any, ...], Any] = {}
+        self._recent: OrderedDict[tuple[bytes, str], Pipeline] = OrderedDict()
         self._path = cache_folder("pipelines") / f"{physical.cache_id}.bin"
         push = vk.struct("VkPushConstantRange", stageFlags=lib.VK_SHADER_STAGE_COMPUTE_BIT, size=MAX_PUSH_BYTES)
         info = vk.struct("VkPipelineLayoutCreateInfo", pushConstantRangeCount=1, pPushConstantRanges=push)
         self.layout = vk.create("vkCreatePipelineLayout", "VkPipelineLayout", device, info)
-        saved = self._read_cache()
-        self._saved_size = len(saved)
-        info = vk.struct("VkPipelineCacheCreateInfo", initialDataSize=len(saved), pInitialData=ffi.from_buffer(saved))
-        self._cache = vk.create("vkCreatePipelineCache", "VkPipelineCache", device, info)
+        self._open_cache(self._read_cache())
 
-    def __getitem__(self, dispatch: Dispatch) -> Any:
-        return self._pipelines[dispatch.shader.code, dispatch.constants]
-
-    def prepare(self, dispatches: Iterable[Dispatch]) -> None:
-        """Create the pipelines that are missing, several at a time."""
+    def prepare(self, dispatches: Iterable[Dispatch]) -> dict[Dispatch, Pipeline]:
+        """Each dispatch's pipeline. Those that are missing are created several at a time."""
+        # By repr, which tells -0.0 from 0.0 and finds NaN equal to itself.
+        keys = {item: (item.shader.code, repr(item.constants)) for item in dispatches}
         with self._lock:
-            missing = list({(item.shader.code, item.constants) for item in dispatches} - self._pipelines.keys())
-            if not missing:
-                return
-            with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
-                self._pipelines.update(zip(missing, pool.map(lambda key: self._create(*key), missing), strict=True))
-            self._write_cache()
+            recent = self._recent
+            if missing := {key: item for item, key in keys.items() if key not in recent}:
+                with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
+                    recent.update(zip(missing, pool.map(self._create, missing.values()), strict=True))
+                self._write_cache()
+            found = {item: recent[key] for item, key in keys.items()}
+            for key in keys.values():
+                recent.move_to_end(key)
+            while len(recent) > _KEPT:
+                recent.popitem(last=False)
+            return found
 
-    def _create(self, code: bytes, constants: tuple[tuple[int, str, Any], ...]) -> Any:
+    def _create(self, dispatch: Dispatch) -> Pipeline:
+        code, constants = dispatch.shader.code, dispatch.constants
         # A software driver spends seconds on code that the constants rule out.
         code = prune(code, constants) if self._physical.kind == "software" else code
         info = vk.struct("VkShaderModuleCreateInfo", codeSize=len(code), pCode=ffi.from_buffer("uint32_t[]", code))
         module = vk.create("vkCreateShaderModule", "VkShaderModule", self._device, info)
         try:
-            return self._specialize(module, constants)
+            return Pipeline(self._device, self._specialize(module, constants))
         finally:
             lib.vkDestroyShaderModule(self._device, module, vk.NULL)
 
@@ -90,6 +108,11 @@ class Pipelines:
         info = vk.struct("VkComputePipelineCreateInfo", stage=stage[0], layout=self.layout)
         return vk.create("vkCreateComputePipelines", "VkPipeline", self._device, self._cache, 1, info)
 
+    def _open_cache(self, saved: bytes) -> None:
+        info = vk.struct("VkPipelineCacheCreateInfo", initialDataSize=len(saved), pInitialData=ffi.from_buffer(saved))
+        self._cache = vk.create("vkCreatePipelineCache", "VkPipelineCache", self._device, info)
+        self._saved_size = len(saved)
+
     def _read_cache(self) -> bytes:
         """Drivers trust this data, so it is kept behind a checksum."""
         try:
@@ -103,6 +126,11 @@ class Pipelines:
         size = ffi.new("size_t*")
         vk.call("vkGetPipelineCacheData", self._device, self._cache, size, vk.NULL)
         if size[0] == self._saved_size:
+            return
+        if size[0] >= _MAX_CACHE_BYTES:
+            full = self._cache
+            self._open_cache(b"")
+            lib.vkDestroyPipelineCache(self._device, full, vk.NULL)
             return
         data = bytearray(size[0])
         vk.call("vkGetPipelineCacheData", self._device, self._cache, size, ffi.from_buffer(data))

@@ -69,7 +69,7 @@ class Recording:
         self.inputs: list[np.ndarray] = []
         self.outputs: list[np.ndarray] = []
         self.status: Any = None
-        self._device.pipelines.prepare(plan.dispatches)
+        self._pipelines = self._device.pipelines.prepare(plan.dispatches)
         try:
             self._upload_tables(plan, resident)
             self.commands = Commands(self._device)
@@ -100,7 +100,7 @@ class Recording:
         params = [self.address(dispatch.params[name]) for name in interface.params[3:]]
         for first in range(0, dispatch.groups, limit):
             push = interface.layout.pack(self._status, first, self._numbers[dispatch], *params)
-            commands.dispatch(self._device.pipelines[dispatch], push, min(limit, dispatch.groups - first))
+            commands.dispatch(self._pipelines[dispatch], push, min(limit, dispatch.groups - first))
 
     def close(self) -> None:
         for owned in (self.commands, self._tables):
