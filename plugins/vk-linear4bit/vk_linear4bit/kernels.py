@@ -60,7 +60,9 @@ class MatvecShape(NamedTuple):
 def _matvec_shape(call: Call, cols: int, blocks: int, paired: bool) -> MatvecShape:
     """The largest workgroup that leaves no compute unit idle, since each workgroup stages x for itself."""
     features, rows = call.features, 2 if paired else 1
-    lanes = min(features.subgroup_size, 8 if blocks < 32 and cols >= 128 * features.compute_units else 32)
+    is_short = blocks < 32 and cols >= 128 * features.compute_units
+    is_wide = paired and cols >= 0.9 * 128 * features.compute_units  # half the lanes still fill every unit
+    lanes = min(features.subgroup_size, 8 if is_short else 16 if is_wide else 32)
     fitting = (size for size in (1024, 512) if size <= features.max_workgroup)
     workgroup = next((size for size in fitting if cols * lanes >= 0.9 * features.compute_units * size * rows), 256)
     unroll = 3 if lanes == 8 and blocks < 32 else 1 if paired and workgroup == 1024 else 2
