@@ -6,7 +6,6 @@ import operator
 from typing import Any
 
 import numpy as np
-import sympy
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
@@ -92,7 +91,6 @@ class Importer:
             elif spec.kind != OutputKind.TOKEN:
                 self.graph.updates[self.targets[spec.target]] = self.arg(item)
         self.graph.outputs = [item for item in results if isinstance(item, Value)]
-        self.check_guards(placeholders)
         return finish_signature(results)
 
     def user_input(self, node: Any, spec: Any) -> Any:
@@ -206,16 +204,3 @@ class Importer:
             raise VkcoreError(f"The model calls {op}, which has side effects. Call it outside the model.")
         self.graph.append(Node(str(op), self.arg(schema_args(op, args, kwargs)), ()))
         return None, None
-
-    def check_guards(self, placeholders: list[Any]) -> None:
-        """Tracing may have assumed more of the sizes than their bounds say, such as that one is even."""
-        mode = torch._guards.detect_fake_mode([node.meta.get("val") for node in placeholders])
-        shape_env = mode and mode.shape_env
-        for expr in dict.fromkeys(shape_env.simplify(guard.expr) for guard in shape_env.guards) if shape_env else ():
-            if not expr.free_symbols or shape_env._maybe_evaluate_static(expr) is sympy.true:
-                continue
-            # PyTorch traces as if sizes were above 1, and holds the graph good for 0 and 1 too.
-            small = [sympy.Le(symbol, 1, evaluate=False) for symbol in sorted(expr.free_symbols, key=str)]
-            holds = self.sizes.compute(sympy.Or(expr, *small, evaluate=False))
-            if isinstance(holds, Value):
-                self.graph.append(Node("sym.guard", (holds, str(self.sizes.named(expr, None))), ()))

@@ -6,6 +6,7 @@ from typing import Any
 
 from vkcore.compiler.canonical import canonicalize
 from vkcore.compiler.derived_bounds import drop_derived_bounds
+from vkcore.compiler.guards import add_guards
 from vkcore.compiler.importing import import_program
 from vkcore.compiler.partitioning import partition
 from vkcore.compiler.patterns import apply_patterns
@@ -24,6 +25,7 @@ def build_program(
     traced: Traced, registry: Registry, precision: str, fallback: bool, options: Mapping[str, Any]
 ) -> Program:
     graph, signature, sizes = import_program(traced)
+    notes = traced.notes + add_guards(graph, traced, signature, sizes)
     drop_derived_bounds(graph)
     context = PassContext(precision, options, registry)
     canonicalize(graph)
@@ -43,7 +45,7 @@ def build_program(
         precision,
         _uses(graph, registry, rewrites),
         registry.disabled,
-        tuple(context._notes),
+        (*notes, *context._notes),
         near_misses,
     )
     if not fallback and program.report.cpu_ops:

@@ -1,0 +1,69 @@
+"""Makes each call check what tracing assumed of the sizes beyond their bounds, such as that one is even."""
+
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
+
+from vkcore.compiler.sizes import Sizes
+from vkcore.compiler.tracing import Traced
+from vkcore.program.graph import Graph, Node, Value
+from vkcore.program.signature import Signature
+
+
+def add_guards(graph: Graph, traced: Traced, signature: Signature, sizes: Sizes) -> list[str]:
+    """Returns notes on the assumptions that no call checks."""
+    placeholders = traced.program.graph.find_nodes(op="placeholder")
+    mode = torch._guards.detect_fake_mode([node.meta.get("val") for node in placeholders])
+    if not (shape_env := mode and mode.shape_env):
+        return []
+    of_ops = [guard.expr for guard in shape_env.guards if not _is_about_layout(guard.expr)]
+    of_ops += [expr for expr in traced.stored_guards if not _is_about_layout(expr, may_be_the_models=True)]
+    branches = {shape_env.replace(expr): where for expr, where in traced.branches.items()}
+    may_be_one = {symbol.value for symbol in signature.symbols if (symbol.low or 0) <= 1}
+    notes = []
+    for expr in dict.fromkeys([*map(shape_env.replace, of_ops), *branches]):
+        symbols = sorted(expr.free_symbols, key=str)
+        if not symbols or not all(symbol in sizes.known for symbol in symbols):
+            continue
+        # With no axioms: by default the guards are among them, and each would prove itself.
+        if shape_env._maybe_evaluate_static(expr, axioms=()) is sympy.true:
+            if expr in branches and any(
+                sizes.known[item] in may_be_one and _fails_at_one(expr, item) for item in symbols
+            ):
+                # Mostly a shortcut for one token or sample, so refusing that size would stop sound models.
+                notes.append(
+                    f"{branches[expr]} depends on whether a dynamic size is 1, and was traced only for larger ones. "
+                    "If that changes its result, give the size a min of 2."
+                )
+            continue
+        # PyTorch traces its ops as if sizes were above 1, and holds the graph good for 0 and 1 too.
+        is_exact = expr in branches or expr.has(Mod, PythonMod)
+        small = [] if is_exact else [sympy.Le(symbol, 1, evaluate=False) for symbol in symbols]
+        holds = sizes.compute(sympy.Or(expr, *small, evaluate=False) if small else expr)
+        if holds is None and not traced.exact_bounds:  # export proves it over the whole range of a Dim
+            # Nothing here can evaluate it, so it is known to hold only where it was traced.
+            examples = [getattr(sizes.known[symbol].size, "example", None) for symbol in symbols]
+            if None not in examples:
+                holds = sizes.compute(expr := sympy.And(*map(sympy.Eq, symbols, examples)))
+        if isinstance(holds, Value):
+            graph.append(Node("sym.guard", (holds, str(sizes.named(expr, None))), ()))
+    return list(dict.fromkeys(notes))
+
+
+def _is_about_layout(expr: Any, may_be_the_models: bool = False) -> bool:
+    """PyTorch's ops test whether sizes coincide or divide each other to choose strides, which a Graph does not hold.
+
+    Where sizes differ they take the general path, which is right for equal ones too.
+    """
+    if any(not part.args[1].is_number for part in expr.atoms(FloorDiv, Mod, PythonMod)):
+        return True
+    return any(not may_be_the_models or 1 in part.args for part in expr.atoms(sympy.Ne))
+
+
+def _fails_at_one(expr: Any, symbol: Any) -> bool:
+    try:
+        return expr.subs(symbol, 1) is sympy.false
+    except ZeroDivisionError:
+        return False
