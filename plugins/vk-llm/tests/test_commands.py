@@ -1,5 +1,6 @@
 import http.server
 import io
+import itertools
 import json
 import os
 import re
@@ -11,10 +12,11 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
-from vk_llm import building
+from vk_llm import building, store
 from vk_llm.commands import Quantize, chat, generate
 
 from vkcore import VkcoreError
+from vkcore.runtime.executor import Executor
 
 COMMAND = [sys.executable, "-m", "vkcore.cli", "generate"]
 
@@ -58,7 +60,7 @@ def run(capsys):
 
 
 def feed(monkeypatch, data):
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(data))))
 
 
 def edit_json(path, **fields):
@@ -131,6 +133,32 @@ def test_chat_remembers_and_reuses_its_cache(folder, expected, monkeypatch, caps
     assert "Type /clear" in err and "Prompt: 13 tokens" in err
 
 
+def test_chat_goes_on_after_ctrl_c_inside_a_step(folder, expected, monkeypatch, capsys):
+    launch, calls = Executor.launch, itertools.count()
+
+    def interrupted_once(*args):
+        if next(calls) == 3:
+            raise KeyboardInterrupt
+        return launch(*args)
+
+    monkeypatch.setattr(Executor, "launch", interrupted_once)
+    feed(monkeypatch, "Hi\r\nMore\r\n".encode("utf-16"))
+    chat(folder, max_tokens=8)
+    out, err = capsys.readouterr()
+    begun = expected("Hi", count=2)
+    assert out.splitlines() == [begun, expected("Hi", begun, "More")] and "Stopped." in err
+
+
+def test_each_way_to_give_a_prompt_reads_alike(run, folder, expected, monkeypatch):
+    feed(monkeypatch, b"\xef\xbb\xbfHi\r\nthere\r\n")
+    assert (
+        run(folder, None, prompt_file=Path("-")).out == run(folder, "\ufeffHi\r\nthere\r").out == expected("Hi\nthere")
+    )
+    monkeypatch.setattr(sys, "stdin", None)
+    with pytest.raises(VkcoreError, match="input is closed"):
+        run(folder, None)
+
+
 def test_changed_files_are_compiled_again_and_stop_tokens_end_a_reply(run, copied, expected, tokenizer):
     text = run(copied).out
     edit_json(copied / "generation_config.json", eos_token_id=[257, tokenizer.convert_tokens_to_ids(text[4])])
@@ -152,12 +180,20 @@ def test_a_damaged_entry_is_rebuilt(run, folder, expected, suffix, damage):
     assert result.out == expected("Hi") and "Compiling" in result.err
 
 
-@pytest.mark.slow
-def test_two_processes_fill_one_cache(copied, expected):
-    command = [*COMMAND, copied, "Hi", "--max-tokens", "8"]
-    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) for _ in range(2)]
-    outs, errs = zip(*(process.communicate() for process in processes), strict=True)
-    assert outs == (expected("Hi"),) * 2 and sum("Compiling" in err for err in errs) == 1
+def test_two_processes_fill_one_cache(run, folder, expected, monkeypatch, tmp_path):
+    monkeypatch.setenv("VKCORE_CACHE", str(tmp_path))
+    build, others = building.build, []
+
+    def build_beside_another(*args):
+        command = [*COMMAND, folder, "Hi", "--max-tokens", "8"]
+        others.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True))
+        assert any("Waiting for another process" in line for line in others[0].stderr)
+        return build(*args)
+
+    monkeypatch.setattr(building, "build", build_beside_another)
+    ours = run(folder).out
+    theirs, remarks = others[0].communicate(timeout=300)
+    assert ours == re.sub(r"Validation Layer Info.*\n", "", theirs) == expected("Hi") and "Compiling" not in remarks
 
 
 def test_a_cache_that_cannot_be_written(run, folder, monkeypatch, tmp_path):
@@ -185,6 +221,22 @@ def test_missing_weights_are_not_made_up(run, copied):
     (copied / "new").replace(copied / "model.safetensors")
     with pytest.raises(VkcoreError, match=r"lacks weights.*up_proj"):
         run(copied)
+
+
+@pytest.mark.parametrize(
+    "fields, message", [({"intermediate_size": 64}, "do not fit.*mlp"), ({"model_type": ["llama"]}, "config.json")]
+)
+def test_senseless_configs(run, copied, fields, message):
+    edit_json(copied / "config.json", **fields)
+    with pytest.raises(VkcoreError, match=message):
+        run(copied)
+
+
+@pytest.mark.parametrize("named, used", [("someone/kernel", None), ("flash_attention_2", None), ("eager", "eager")])
+def test_a_config_cannot_name_code_for_attention(copied, named, used):
+    edit_json(copied / "config.json", attn_implementation=named)
+    recipe = store.Recipe(store.Source.of(str(copied)), "none", None, trust_remote_code=False)
+    assert building.read_config(copied, recipe)._attn_implementation == used
 
 
 @pytest.mark.parametrize("kind", ["resnet", "t5", "unheard-of"])

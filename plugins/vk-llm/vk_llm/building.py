@@ -29,8 +29,8 @@ def read_config(folder: Path, recipe: Recipe) -> Any:
     transformers.logging.set_verbosity_error()
     with failing_as(f"Cannot read the config.json of {name}", "Give a model in the format of Transformers."):
         fields = json.loads((folder / "config.json").read_bytes())
-        kind, has_code = fields.get("model_type"), "AutoModelForCausalLM" in fields.get("auto_map", {})
-    is_builtin = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        kind, has_code = fields.get("model_type"), "AutoModelForCausalLM" in (fields.get("auto_map") or {})
+        is_builtin = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     if has_code and not is_builtin and not recipe.trust_remote_code:
         raise VkcoreError(f"{name} brings its own Python code. If you trust it, pass --trust-remote-code.")
     if not (is_builtin or has_code) or fields.get("is_encoder_decoder"):
@@ -39,7 +39,19 @@ def read_config(folder: Path, recipe: Recipe) -> Any:
             f"language model of type {kind!r}. Choose another model, or upgrade Transformers."
         )
     with failing_as(f"Cannot read the config.json of {name}", _CHECK_FILES):
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=recipe.trust_remote_code)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=recipe.trust_remote_code)
+    _choose_own_kernels(config)
+    return config
+
+
+def _choose_own_kernels(config: Any) -> None:
+    """A config can name kernels that need CUDA, or a hub repository, whose code Transformers would fetch and run."""
+    for name in ("_attn_implementation", "_experts_implementation"):
+        if getattr(config, name, None) not in (None, "eager", "sdpa", "batched_mm", "grouped_mm"):
+            setattr(config, name, None)
+    for name in getattr(config, "sub_configs", ()):
+        if part := getattr(config, name, None):
+            _choose_own_kernels(part)
 
 
 def choose_context(config: Any, asked: int | None) -> int:
@@ -57,10 +69,19 @@ def build(folder: Path, config: Any, context: int, recipe: Recipe) -> tuple[Prog
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
         with failing_as(f"Cannot load the weights of {name}", _CHECK_FILES):
             model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-                folder, config=config, dtype="auto", trust_remote_code=trust, output_loading_info=True
+                folder,
+                config=config,
+                dtype="auto",
+                trust_remote_code=trust,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # refused below, by name
             )
         if missing := sorted(loading["missing_keys"]):
             raise VkcoreError(f"{name} lacks weights of a causal language model, such as {missing[0]}. {_CHECK_FILES}")
+        if unfit := sorted(loading["mismatched_keys"]):
+            raise VkcoreError(
+                f"The weights of {name} do not fit its config.json, such as {unfit[0][0]}. {_CHECK_FILES}"
+            )
         codec = codec_of(tokenizer, model.generation_config.eos_token_id)
         return compile_decoder(model, context=context, **_COMPILE_OPTIONS[recipe.quantize]), codec
 

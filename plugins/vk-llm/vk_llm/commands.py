@@ -133,6 +133,7 @@ def chat(
                 problem = f"{error} Type /clear to start over, or {_LARGER_CONTEXT}."
             except KeyboardInterrupt:
                 problem = "Stopped."
+                session.forget()
             console.show("\n")
             console.note(problem or session.summary)
             if answer or not problem:
@@ -149,9 +150,14 @@ def _sampling(temperature: float, top_k: int, top_p: float, seed: int | None) ->
 def _prompt(prompt: str | None, path: Path | None) -> str:
     if path and prompt is not None:
         raise VkcoreError("There are two prompts. Give either PROMPT or --prompt-file.")
-    if prompt is None and not path and sys.stdin.isatty():
+    if path == Path("-"):
+        prompt, path = "-", None
+    if prompt is None and not path and console.stdin().isatty():
         raise VkcoreError("There is no prompt. Give PROMPT or --prompt-file, or pipe it in.")
-    text = console.read_prompt(path) if prompt is None or prompt == "-" else prompt
+    if prompt is None or prompt == "-":
+        text = console.read_prompt(path)
+    else:  # it may be "$(cat FILE)"
+        text = prompt.removeprefix("\N{BYTE ORDER MARK}").replace("\r\n", "\n").removesuffix("\r")
     if not text.strip():
         raise VkcoreError("The prompt is empty. Give some text.")
     return text

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from vkcore import VkcoreError
 
@@ -49,9 +50,15 @@ def with_wait_shown(pieces: Iterator[str]) -> Iterator[str]:
     yield from pieces
 
 
+def stdin() -> Any:
+    if sys.stdin is None:
+        raise VkcoreError("Standard input is closed, so there is no prompt to read. Pipe one in.")
+    return sys.stdin
+
+
 def read_prompt(path: Path | None) -> str:
     """A file's text, or for None that of stdin, without its BOM and final line ends, and with LF for the others."""
-    data = path.read_bytes() if path else sys.stdin.buffer.read()
+    data = path.read_bytes() if path else stdin().buffer.read()
     try:
         return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read().rstrip("\n")
     except UnicodeError as error:
@@ -60,10 +67,14 @@ def read_prompt(path: Path | None) -> str:
 
 def read_turns() -> Iterator[str]:
     """The lines of stdin that are not blank, each as soon as it is typed."""
-    if not sys.stdin.isatty():
-        # Bytes that are not UTF-8 get through, for the tokenizer's check to refuse.
-        lines = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig", "surrogateescape")
-        yield from filter(None, map(str.strip, lines))
+    if not stdin().isatty():
+        stream = stdin().buffer
+        encoding = json.detect_encoding(stream.peek(4)) if hasattr(stream, "peek") else "utf-8-sig"
+        try:
+            # Bytes that are not UTF-8 get through, so that the turns ahead of them are answered before the refusal.
+            yield from filter(None, map(str.strip, io.TextIOWrapper(stream, encoding, "surrogateescape")))
+        except UnicodeError as error:
+            raise VkcoreError("Standard input is not UTF-8 text. Save it as UTF-8.") from error
         return
     while True:
         print("> ", end="", file=sys.stderr, flush=True)

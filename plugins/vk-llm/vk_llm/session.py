@@ -20,6 +20,11 @@ class Session:
         with closing(self._tokens(prompt)) as tokens:
             yield from self.codec.stream(tokens, prompt if continues else ())
 
+    def forget(self) -> None:
+        """After Ctrl-C, which may have struck inside a step, nothing in the cache can be relied on."""
+        self._cached = []
+        self.decoder.model.reset()
+
     def _tokens(self, prompt: list[int]) -> Generator[int, None, None]:
         kept = 0
         while kept < min(len(self._cached), len(prompt) - 1) and self._cached[kept] == prompt[kept]:

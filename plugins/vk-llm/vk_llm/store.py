@@ -10,6 +10,7 @@ import contextlib
 import importlib.util
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -74,39 +75,50 @@ def _load(entry: Entry, device: int | str | None) -> Decoder:
 
 
 def _build(recipe: Recipe) -> Entry:
-    import filelock
-
     folder = recipe.source.fetch_description(with_code=recipe.trust_remote_code)
     try:
+        # Ahead of importing torch, so that a process that only waits stays small.
+        with _locked(_home(recipe)):
+            entry = _read(_program_path(recipe, folder))
+            return entry if entry and entry.is_whole() else _compile(recipe, folder)
+    except OSError as error:
+        raise VkcoreError(
+            f"Cannot write to the cache in {_home(recipe)}: {error.strerror}. Set VKCORE_CACHE to another folder."
+        ) from error
+
+
+@contextlib.contextmanager
+def _locked(home: Path) -> Iterator[None]:
+    import filelock
+
+    home.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(home / "lock")
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        console.note("Waiting for another process that is compiling this model.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _compile(recipe: Recipe, folder: Path) -> Entry:
+    try:
         from vk_llm import building
-    except ImportError as error:
+    except (ImportError, OSError) as error:
         raise VkcoreError(f"Compiling needs torch and Transformers: {error}. Install them.") from error
     config = building.read_config(folder, recipe)
     context = building.choose_context(config, recipe.context)
     recipe.source.fetch_weights(folder)
     path = _program_path(recipe, folder)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(path.with_name("lock"))
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            console.note("Waiting for another process that is compiling this model.")
-            lock.acquire()
-        with contextlib.ExitStack() as stack:
-            stack.callback(lock.release)
-            if (entry := _read(path)) and entry.is_whole():
-                return entry
-            program, codec = building.build(folder, config, context, recipe)
-            for stale in path.parent.iterdir():
-                if stale.suffix in (".vkp", ".entry", ".partial"):
-                    stale.unlink()
-            program.save(path)
-            return _write(Entry(path, _file_digest(path), context, sorted(program.report.cpu_ops), codec))
-    except OSError as error:
-        raise VkcoreError(
-            f"Cannot write to the cache in {path.parent}: {error.strerror}. Set VKCORE_CACHE to another folder."
-        ) from error
+    program, codec = building.build(folder, config, context, recipe)
+    for stale in path.parent.iterdir():
+        if stale.suffix in (".vkp", ".entry", ".partial"):
+            stale.unlink()
+    program.save(path)
+    return _write(Entry(path, _file_digest(path), context, sorted(program.report.cpu_ops), codec))
 
 
 def _write(entry: Entry) -> Entry:
@@ -126,10 +138,13 @@ def _read(path: Path) -> Entry | None:
     return Entry(path, **fields | {"codec": Codec(**fields["codec"])})
 
 
-def _program_path(recipe: Recipe, folder: Path) -> Path:
+def _home(recipe: Recipe) -> Path:
     disabled = os.environ.get("VKCORE_DISABLE", "")
-    home = f"{Path(recipe.source.name).name[:48]}-{recipe.quantize}-{_digest((recipe, disabled))}"
-    return cache_folder("llm") / home / f"{_digest((fingerprint(folder), _compilers()))}.vkp"
+    return cache_folder("llm") / f"{Path(recipe.source.name).name[:48]}-{recipe.quantize}-{_digest((recipe, disabled))}"
+
+
+def _program_path(recipe: Recipe, folder: Path) -> Path:
+    return _home(recipe) / f"{_digest((fingerprint(folder), _compilers()))}.vkp"
 
 
 def _compilers() -> list[tuple[str, str, list[str]]]:
