@@ -32,6 +32,8 @@ IDS, SCALE = torch.tensor([1, 2, 3]), torch.ones(3, 1)
         ((IDS.numpy().astype(object), SCALE), {}, "ids has dtype object"),
         ((IDS, SCALE.to_sparse()), {}, "must be a dense"),
         ((IDS, SCALE.to("meta")), {}, "holds data"),
+        ((IDS, nn.UninitializedParameter()), {}, "holds data"),
+        ((np.ma.masked_equal(IDS.numpy(), 2), SCALE), {}, "ids has masked elements"),
         ((IDS[None], SCALE), {}, "ids has rank 2"),
         ((IDS, torch.ones(3, 2)), {}, r"scale has shape \[3, 2\]"),
         ((IDS, torch.ones(4, 1)), {}, r"scale.shape\[0\] is 4, but must be 3 to agree with ids.shape\[0\]"),
@@ -76,6 +78,14 @@ def test_results_belong_to_the_caller_and_follow_the_kind_of_the_inputs(model, e
     model.close()
     assert isinstance(first, np.ndarray) and first.flags.writeable
     assert_same(torch.from_numpy(first), expected)
+
+
+def test_inputs_of_any_layout_or_subclass(model, eager):
+    scale = torch.randn(3, 1)
+    packed = np.zeros((3, 1), [("flag", "u1"), ("scale", "f4")])
+    packed["scale"] = scale
+    for given in (packed["scale"], np.ma.array(scale.numpy()), nn.Parameter(scale), torch._neg_view(-scale)):
+        assert_same(model(IDS, given), eager(IDS, scale))
 
 
 def test_queued_calls_run_in_order(program, eager):

@@ -113,9 +113,11 @@ def _convert(value: Value, item: Any, name: str) -> Any:
     if is_torch_tensor(item):
         try:
             item = from_torch(item)
-        except (KeyError, TypeError, RuntimeError, NotImplementedError) as error:
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
             raise VkcoreError(f"{name} must be a dense {value.dtype} tensor that holds data.") from error
     elif isinstance(item, np.ndarray | np.generic):
+        if getattr(item, "mask", None) is not None and np.ma.is_masked(item):
+            raise VkcoreError(f"{name} has masked elements, which the model would read. Pass {name}.filled(VALUE).")
         item = np.asarray(item)
     else:
         raise VkcoreError(f"{name} must be a torch tensor or a NumPy array, not a {type(item).__name__}.")
