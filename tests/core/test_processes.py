@@ -81,15 +81,15 @@ def test_use_after_fork_is_refused(python, saved):
 
 
 @contextlib.contextmanager
-def interrupted_at(step):
-    """Raises KeyboardInterrupt where Python would for Ctrl-C: at the runtime's `step`-th call or return."""
+def interrupted_at(step, handler=signal.default_int_handler):
+    """Runs a signal handler where Python would: at the runtime's `step`-th call or return."""
     steps, folder = [0], os.path.dirname(runtime.__file__)
 
     def profiler(frame, event, _):
         if event in ("call", "c_return") and frame.f_code.co_filename.startswith(folder):
             steps[0] += 1
             if steps[0] == step:
-                raise KeyboardInterrupt
+                handler(signal.SIGINT, frame)
 
     sys.setprofile(profiler)
     try:
@@ -128,8 +128,29 @@ def test_ctrl_c_at_any_point_leaves_a_model_right_or_refusing(program, eager, is
     assert refusals > 10
 
 
-@linux_only
-def test_ctrl_c_stops_a_long_run(python, tmp_path):
+@pytest.mark.parametrize("use", ["close", "reset"])
+def test_a_signal_handler_that_uses_the_model_spoils_no_call(program, eager, use):
+    expected, refusals = eager(*(args := eager.inputs())), set()
+
+    def attempt(function):
+        try:
+            return function()
+        except VkcoreError as error:
+            refusals.add(str(error).partition(".")[0])
+
+    for step in range(1, 10**6, 41):
+        with vkcore.load(program, check=False) as model:
+            with interrupted_at(step, lambda *_: attempt(getattr(model, use))) as steps:
+                result = attempt(lambda: model(*args))
+            if result is not None:
+                assert_same(result, expected)
+        if steps[0] < step:
+            break
+    assert len(refusals) == 1 and ("closed" if use == "close" else "middle of a call") in refusals.pop()
+
+
+@pytest.fixture
+def slow_file(tmp_path):
     def slow(x):
         for _ in range(40):
             x = (x @ x).tanh()
@@ -138,6 +159,47 @@ def test_ctrl_c_stops_a_long_run(python, tmp_path):
     size = torch.export.Dim("size")
     program = vkcore.compile(module_of(slow), (torch.eye(8),), dynamic_shapes=({0: size, 1: size},), fallback=False)
     program.save(path := tmp_path / "slow.vkp")
+    return path
+
+
+@linux_only
+@pytest.mark.parametrize("size", [8, 1024])
+def test_exiting_with_a_call_in_flight(python, slow_file, size):
+    script = """
+        import ctypes
+
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc.usleep, 500_000, None)  # runs after the driver's handlers, and lets it stumble
+        model = vkcore.load(sys.argv[1], check=False)
+        model.submit(np.eye(int(sys.argv[2]), dtype=np.float32))
+        print("unflushed")
+        sys.exit(7)
+    """
+    env = os.environ | {"MESA_SHADER_CACHE_DISABLE": "true"}
+    assert python(script, slow_file, str(size), env=env, status=7) == "unflushed\n"
+
+
+def test_threads_that_outlast_the_main_one(python, saved):
+    script = """
+        import threading
+
+        def keep_calling(model):
+            while True:
+                model(IDS, SCALE)
+
+        def serve():
+            threading.main_thread().join()
+            model = vkcore.load(sys.argv[1])
+            print(model(IDS, SCALE).shape)
+            threading.Thread(target=keep_calling, args=(model,), daemon=True).start()
+
+        threading.Thread(target=serve).start()
+    """
+    assert python(script, saved) == "(2, 8)\n"
+
+
+@linux_only
+def test_ctrl_c_stops_a_long_run(python, slow_file):
     script = """
         import signal
         from vkcore.runtime.physical import choose_device
@@ -153,7 +215,7 @@ def test_ctrl_c_stops_a_long_run(python, tmp_path):
         finally:
             print("still running:", not model._executor._slots[0].fence.wait(1), flush=True)
     """
-    assert python(script, path, status=-signal.SIGINT) == "still running: True\n"
+    assert python(script, slow_file, status=-signal.SIGINT) == "still running: True\n"
 
 
 LEAKS = """

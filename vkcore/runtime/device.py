@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
+import ctypes
 import math
+import os
 import threading
 import time
 from typing import Any
 
+from vkcore.errors import VkcoreError
 from vkcore.runtime import vk
 from vkcore.runtime.physical import FEATURES, PhysicalDevice, choose_device
 from vkcore.runtime.pipelines import Pipelines
@@ -14,6 +19,7 @@ from vkcore.runtime.vk import ffi, lib
 
 _WAIT_SLICE_NS = 50_000_000  # Python handles Ctrl-C only between waits
 _POLL_SECONDS = 0.01  # waking from a driver's sleep takes about 0.2 ms, which only a longer run can spare
+_EXIT_SLICES = 5
 _lock = threading.Lock()
 _devices: dict[int, Device] = {}
 
@@ -30,6 +36,7 @@ class Device:
     def __init__(self, physical: PhysicalDevice) -> None:
         self.physical = physical
         self.is_lost = False
+        self._exiting_thread: int | None = None
         self.heap_use = [0] * len(physical.heap_sizes)  # bytes that this process holds
         self.lock = threading.RLock()  # for the queue and `heap_use`
         core = vk.struct("VkPhysicalDeviceFeatures2")
@@ -59,11 +66,14 @@ class Device:
         lib.vkGetDeviceQueue(self.handle, physical.queue_family, 0, found)
         self._queue = found[0]
         self.pipelines = Pipelines(self.handle, physical)
+        atexit.register(self._make_exit_safe, os.getpid())
 
     def submit(self, info: Any, fence: Any, results: list[int]) -> None:
         """`results` gets an entry if, and only if, the driver was reached."""
         try:
             with self.lock:
+                if self._exiting_thread not in (None, threading.get_ident()):
+                    raise VkcoreError("Python is exiting. Join the threads that call models before it does.")
                 vk.call_noting(results, "vkQueueSubmit", self._queue, 1, info, fence)
         except vk.VulkanError as error:
             self._note(error)
@@ -86,5 +96,23 @@ class Device:
             raise
         return True
 
+    def _make_exit_safe(self, owner: int) -> None:
+        """A software driver crashes if the C library's exit handlers run while it works."""
+        if owner != os.getpid() or self.is_lost:
+            return
+        self._exiting_thread = threading.get_ident()
+        with contextlib.suppress(vk.VulkanError):
+            fence = vk.create("vkCreateFence", "VkFence", self.handle, vk.struct("VkFenceCreateInfo"))
+            self.submit(vk.struct("VkSubmitInfo"), fence, [])
+            if not self.wait(ffi.new("VkFence[]", [fence]), _EXIT_SLICES) and self.physical.kind == "software":
+                _skip_exit_handlers()
+
     def _note(self, error: vk.VulkanError) -> None:
         self.is_lost |= error.result == lib.VK_ERROR_DEVICE_LOST
+
+
+def _skip_exit_handlers() -> None:
+    """Python still shuts down in full. Only glibc hands a handler the exit status, which `_exit` then takes."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        libc = ctypes.CDLL(None)
+        libc.on_exit(libc._exit, None)

@@ -179,11 +179,12 @@ class Model:
         """Free the device's memory. Closing twice is harmless."""
         if self._executor and self._pid != os.getpid():
             return
+        if self._is_in_use_here():  # the interrupted call goes on with this memory, so the next use frees it
+            self._is_closed = True
+            return
         with self._lock:
             self._is_closed = True
-            self._host_buffers.clear()
-            if self._executor:
-                self._finalizer()
+            self._free()
 
     def __enter__(self) -> Model:
         return self
@@ -199,10 +200,24 @@ class Model:
             raise VkcoreError(
                 "A model cannot be used after fork. Start workers with the 'spawn' method and load there."
             )
+        if self._is_in_use_here():
+            raise VkcoreError(
+                "The model is in the middle of a call on this thread, as in a signal handler. Use it later."
+            )
         return self._lock
+
+    def _is_in_use_here(self) -> bool:
+        """Asked of the lock, since Ctrl-C could leave a flag of our own set."""
+        return self._lock._is_owned()  # type: ignore[attr-defined]
+
+    def _free(self) -> None:
+        self._host_buffers.clear()
+        if self._executor:
+            self._finalizer()
 
     def _make_ready(self) -> None:
         if self._is_closed:
+            self._free()
             raise VkcoreError("The model is closed. Load it again.")
         if self._executor:
             if self._executor.resident.device.is_lost:

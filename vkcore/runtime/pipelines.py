@@ -9,7 +9,6 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import xxhash
@@ -58,8 +57,7 @@ class Pipelines:
         with self._lock:
             recent = self._recent
             if missing := {key: item for item, key in keys.items() if key not in recent}:
-                with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
-                    recent.update(zip(missing, pool.map(self._create, missing.values()), strict=True))
+                recent.update(zip(missing, self._create_all(list(missing.values())), strict=True))
                 self._write_cache()
             found = {item: recent[key] for item, key in keys.items()}
             for key in keys.values():
@@ -67,6 +65,15 @@ class Pipelines:
             while len(recent) > _KEPT:
                 recent.popitem(last=False)
             return found
+
+    def _create_all(self, dispatches: list[Dispatch]) -> list[Pipeline]:
+        try:
+            from concurrent.futures import ThreadPoolExecutor
+
+            with ThreadPoolExecutor(min(len(dispatches), os.cpu_count() or 1)) as pool:
+                return list(pool.map(self._create, dispatches))
+        except RuntimeError:  # once the main thread has ended, Python refuses both the pool and its import
+            return list(map(self._create, dispatches))
 
     def _create(self, dispatch: Dispatch) -> Pipeline:
         code, constants = dispatch.shader.code, dispatch.constants

@@ -50,7 +50,7 @@ def profile(model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], repeat
         try:
             for _ in range(repeats + 1):
                 runs.append([])
-                model(*args, **kwargs)
+                model._start(tuple(args), dict(kwargs), wait=True)
         finally:
             executor.driver = usual
     alike = [[time for _, time in run] for run in runs[1:] if len(run) == len(runs[-1])]
