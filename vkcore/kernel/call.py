@@ -119,6 +119,7 @@ class Call:
         ]
         if groups:
             entries = ((0, "I", workgroup), *sorted(specialized))
+            _check_numbers(shader, values, entries)
             reading, writing = _flatten(whole.reads.values()), _flatten(whole.writes.values())
             self._dispatches.append(
                 Dispatch(shader, groups, entries, values, reading, writing, self._node, fault, guarded)
@@ -143,12 +144,27 @@ class Call:
         dtype = dtype or tensor.dtype
         if tensor.dtype == dtype and tensor.is_dense and tensor.extent[0] % 16 == 0:
             return tensor
-        return self.copy(tensor, self.empty(tensor.shape, dtype))
+        target = self.empty(tensor.shape, dtype)
+        target.storage.copies_weight = _is_weight(tensor)
+        return self.copy(tensor, target)
 
     def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         view = tensor.try_reshape(shape) or self.dense(tensor).try_reshape(shape)
         assert view is not None
         return view
+
+    def may_halve(self, tensor: Tensor, position: int) -> bool:
+        """Whether a kernel may compute with `tensor`, which holds argument `position`, rounded to float16.
+
+        Under precision="fp16" activations may be rounded. A constant left as float32 may be too large for that.
+        """
+        if tensor.dtype != "float32" or not self.half or _is_weight(tensor):
+            return tensor.dtype == "float16"
+        assert self._node is not None
+        value = self._node.args[position]
+        while value.producer and len(sources := [x for x in value.producer.inputs if not x.is_scalar]) == 1:
+            value = sources[0]
+        return not value.is_constant
 
     def elementwise(self, steps: formula.Steps, inputs: Sequence[Tensor], target: Tensor | None = None) -> Tensor:
         """Evaluate a formula over broadcast inputs. The default target is the output, laid out like the inputs."""
@@ -207,6 +223,23 @@ class Call:
             part.reads[f"operand{index}"] = self.dense(spread.strided(compact, spread.strides))
             part.constants[f"OPERAND{index}_AXES"] = 2 * varies[0] + varies[1]
         return part
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    return tensor.storage.kind == "weight" or tensor.storage.copies_weight
+
+
+def _check_numbers(shader: Shader, params: Mapping[str, Any], constants: Sequence[tuple[int, str, Any]]) -> None:
+    """A file may hold any number, so each must prove to fit its place before the dispatch is recorded."""
+    given = [params[name] for name in shader.interface.params[3:]]
+    tables = [x for item in given if isinstance(item, list | tuple) for x in item if not isinstance(x, Tensor)]
+    numbers = [0 if item is None or isinstance(item, Tensor | list | tuple) else item for item in given]
+    try:
+        shader.interface.layout.pack(0, 0, 0, *numbers)
+        struct.pack("<" + "".join(kind for _, kind, _ in constants), *(value for _, _, value in constants))
+        struct.pack("<" + "".join("i" if item < 0 else "I" for item in tables), *tables)
+    except struct.error as error:
+        raise ValueError(f"a number does not fit shader {shader.name}: {error}") from error
 
 
 def _flatten(items: Iterable[Any]) -> list[Tensor]:

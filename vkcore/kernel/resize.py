@@ -28,6 +28,8 @@ def output_shapes(node: Node, resizer: ResizeFn, args: Sequence[Any]) -> list[tu
         (bool(result) and isinstance(result[0], list | tuple)) or len(node.outputs) != 1
     )
     shapes = [tuple(map(int, shape)) for shape in (result if several else [result])]
+    if node.epilogue and not isinstance(node.epilogue.paired, bool):
+        raise ValueError("whether its results are paired must be fixed")
     if node.epilogue and node.epilogue.paired:
         if shapes[0][-1] % 2:
             raise ValueError("an odd number of results cannot be paired")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ class Storage:
     size: int
     kind: str = "arena"  # or "weight", "state", "control", "input", "output"
     address: int = 0  # set only for what stays on the device
+    copies_weight: bool = False
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -26,6 +28,14 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
         strides.append(step)
         step *= max(size, 1)
     return tuple(reversed(strides))
+
+
+def _checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    """An empty tensor's other sizes count too, as its strides are their products."""
+    sizes = tuple(map(operator.index, shape))
+    if min(sizes, default=0) < 0 or math.prod(filter(None, sizes)) > MAX_ELEMENTS:
+        raise ValueError(f"a tensor of shape {list(shape)} is outside 0 to {MAX_ELEMENTS} elements")
+    return sizes
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,10 +50,8 @@ class Tensor:
 
     @staticmethod
     def allocate(shape: Sequence[int], dtype: str, kind: str = "arena") -> Tensor:
-        count = math.prod(shape)
-        if count > MAX_ELEMENTS or any(size < 0 for size in shape):
-            raise ValueError(f"a tensor of shape {list(shape)} is outside 0 to {MAX_ELEMENTS} elements")
-        return Tensor(Storage(count * ITEMSIZE[dtype], kind), dtype, tuple(shape), dense_strides(shape))
+        shape = _checked_shape(shape)
+        return Tensor(Storage(math.prod(shape) * ITEMSIZE[dtype], kind), dtype, shape, dense_strides(shape))
 
     @property
     def rank(self) -> int:
@@ -94,12 +102,17 @@ class Tensor:
 
     def strided(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> Tensor:
         """Any view that starts `skip` elements further on. Raises ValueError if it leaves the storage."""
-        view = Tensor(self.storage, self.dtype, tuple(shape), tuple(strides), self.offset + skip)
-        if min((view.offset, *view.shape, *view.strides)) < 0 or view.numel > MAX_ELEMENTS:
+        shape, strides = _checked_shape(shape), tuple(map(operator.index, strides))
+        view = Tensor(self.storage, self.dtype, shape, strides, self.offset + operator.index(skip))
+        if len(shape) != len(strides) or min((view.offset, *strides)) < 0:
             raise ValueError(f"no view has shape {list(shape)} and strides {list(strides)}")
         if view.numel and view.extent[1] > self.storage.size:
             raise ValueError(f"a view of shape {list(shape)} reaches past its tensor")
-        return view
+        if view.numel and max(strides, default=0) <= MAX_ELEMENTS:
+            return view
+        # What leads to no element may have any value, but must still fit a shader's parameters.
+        bounded = tuple(min(stride, MAX_ELEMENTS) for stride in strides)
+        return Tensor(self.storage, self.dtype, shape, bounded, view.offset if view.numel else self.offset)
 
     def permute(self, order: Sequence[int]) -> Tensor:
         if sorted(axis + self.rank * (axis < 0) for axis in order) != list(range(self.rank)):

@@ -155,3 +155,17 @@ def test_shapes_that_do_not_fit_are_refused(op, args):
     (resizer,) = (item for item in matmul.resizers() if item.op == f"aten.{op}.default")
     with pytest.raises(ValueError):
         resizer.function(*(Tensor.allocate(arg, "float32") if isinstance(arg, tuple) else arg for arg in args))
+
+
+def test_a_vector_for_a_weight_with_results_in_whole_quads():
+    def function(x, vector):
+        return F.linear(x, vector), F.linear(x[0], vector), F.linear(x[0, :4], vector)
+
+    assert_matches_eager(function, [torch.randn(3, 8, 5), torch.randn(5)], plugins=PLUGINS)
+
+
+def test_a_step_that_is_never_taken_may_be_huge():
+    def function(x, weight):
+        return x.unfold(0, 3, 2**40) @ weight
+
+    assert_matches_eager(function, [torch.randn(5), torch.randn(3, 2)], plugins=PLUGINS)

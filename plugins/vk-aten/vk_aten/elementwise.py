@@ -6,7 +6,7 @@ from typing import Any
 
 from vk_aten import formulas
 from vk_aten.promotion import common_dtype, dtype_of, is_tensor
-from vk_aten.shapes import Shape, broadcast
+from vk_aten.shapes import Shape, broadcast, require_integers
 from vk_aten.table import Table
 from vkcore.plugin import FLOATS, TYPE_CODES, Call, Expr, Node, Part, Shader, Tensor, walk
 
@@ -62,6 +62,7 @@ def _operands(target: Tensor, operands: Sequence[Any], literal: Callable[[Any], 
 
 def compute_integers(call: Call, name: str, operands: Sequence[Any], target: Tensor, dtype: str = "") -> Tensor:
     """One op of integer.comp, with its operands cast to `dtype`, which defaults to the target's."""
+    require_integers(target)
     may_fail = name in _DIVISIONS and (isinstance(operands[1], Tensor) or as_int64(operands[1]) % 256 == 0)
     constants = {"OP": _INTEGER_CODES[name], "COMMON_TYPE": TYPE_CODES[dtype or target.dtype]}
     if name == "clamp":

@@ -20,12 +20,16 @@ def _linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     multiply(call, call.reshape(x, (1, rows, depth)), call.reshape(weight, (1, cols, depth)), bias)
 
 
-def _addmm(call: Call, bias: Tensor | None, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> None:
-    multiply(call, a.broadcast_to((1, *a.shape)), b.broadcast_to((1, *b.shape)).permute((0, 2, 1)), bias, beta, alpha)
+def _as_batch(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    return a.broadcast_to((1, *a.shape)), b.broadcast_to((1, *b.shape)).permute((0, 2, 1))
+
+
+def _addmm(call: Call, bias: Tensor | None, a: Tensor, b: Tensor, beta: float, alpha: float) -> None:
+    multiply(call, *_as_batch(a, b), bias, beta, alpha, left=1)
 
 
 def _mm(call: Call, a: Tensor, b: Tensor) -> None:
-    _addmm(call, None, a, b)
+    multiply(call, *_as_batch(a, b))
 
 
 def _bmm(call: Call, a: Tensor, b: Tensor) -> None:

@@ -9,8 +9,13 @@ _VECTOR_ROWS = 4  # a lane finishes each, and subgroups may be this narrow
 _LOOP_DEPTH = 1 << 15  # some drivers end longer loops silently
 
 
-def multiply(call: Call, a: Tensor, b: Tensor, bias: Tensor | None = None, beta: float = 1, alpha: float = 1) -> None:
-    """Writes the call's result, after its norm and through its epilogue. `bias` broadcasts to [batch * rows, cols]."""
+def multiply(
+    call: Call, a: Tensor, b: Tensor, bias: Tensor | None = None, beta: float = 1, alpha: float = 1, left: int = 0
+) -> None:
+    """Writes the call's result, after its norm and through its epilogue.
+
+    `bias` broadcasts to [batch * rows, cols]. `left` is the position of `a` among the op's arguments.
+    """
     (batch, rows, depth), cols = a.shape, b.shape[1]
     bias = None if bias is None or beta == 0 else bias.broadcast_to((batch * rows, cols))
     if call.dtypes[0] not in FLOATS:
@@ -18,11 +23,13 @@ def multiply(call: Call, a: Tensor, b: Tensor, bias: Tensor | None = None, beta:
         return
     if alpha == 0:  # as in BLAS, the operands are then not read, so their NaNs do not spread
         a, b, depth = a.narrow(2, 0, 0), b.narrow(2, 0, 0), 0
-    parts = [call.store_with_epilogue(), _bias(call, bias, beta, alpha)]
+    store = call.store_with_epilogue()
+    store.constants["WHOLE_QUADS"] &= cols > 1  # a product with a vector has one column, whatever its last axis
+    parts = [store, _bias(call, bias, beta, alpha)]
     if rows <= _VECTOR_ROWS and 0 < depth <= _LOOP_DEPTH and b.strides[2] == 1:
         _multiply_vectors(call, a, b, parts)
         return
-    on_matrix_units = _suits_matrix_units(call, a, b)
+    on_matrix_units = bool(call.features.matrix_size) and b.dtype == "float16" and call.may_halve(a, left)
     if call.norm:
         a = call.normalized(a, call.norm, "float16" if on_matrix_units else "float32")
     tiling = tile(call, rows, cols, depth, batch=batch, matrix_units=on_matrix_units)
@@ -32,12 +39,6 @@ def multiply(call: Call, a: Tensor, b: Tensor, bias: Tensor | None = None, beta:
         workgroup=tiling.workgroup,
         parts=[*parts, tiling.part, _operands(a, b, vector=8 if on_matrix_units else 4)],
     )
-
-
-def _suits_matrix_units(call: Call, a: Tensor, b: Tensor) -> bool:
-    """An activation may be rounded on the way. A weight left as float32 may be one that halves cannot hold."""
-    may_round = call.half and a.dtype == "float32" and a.storage.kind != "weight"
-    return bool(call.features.matrix_size) and b.dtype == "float16" and (a.dtype == "float16" or may_round)
 
 
 def _operands(a: Tensor, b: Tensor, vector: int = 0) -> Part:

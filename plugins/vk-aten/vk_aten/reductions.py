@@ -6,7 +6,7 @@ from enum import IntEnum
 from functools import partial
 from typing import Any
 
-from vk_aten.shapes import Shape, axes_last, power_of_two, require, wrap_axes
+from vk_aten.shapes import Shape, axes_last, power_of_two, require, require_integers, wrap_axes
 from vk_aten.table import Table
 from vkcore.plugin import FLOATS, Call, Shader, Tensor, walk
 
@@ -49,6 +49,7 @@ def reduce(
     rows = math.prod(size for axis, size in enumerate(x.shape) if axis not in axes)
     require(all(result.numel == rows for result in (y, places, centre) if result), "its shapes do not fit together")
     is_real = op != Combine.ANY and any(tensor.dtype in FLOATS for tensor in (x, y) if tensor)
+    require_integers(places, None if is_real else y)
     strides = [(stride, axis) for axis, stride in enumerate(x.strides) if stride and x.shape[axis] > 1]
     across = bool(strides) and min(strides)[1] not in axes
     x, x_places = axes_last(x, axes), None

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from vkcore.plugin import Tensor
+from vkcore.plugin import FLOATS, Tensor
 
 Shape = tuple[int, ...]
 
@@ -11,6 +11,11 @@ Shape = tuple[int, ...]
 def require(condition: object, problem: str) -> None:
     if not condition:
         raise ValueError(problem)
+
+
+def require_integers(*results: Tensor | None) -> None:
+    """For shaders that call `store_int`, which would leave most of a float tensor unwritten."""
+    require(not any(y and y.dtype in FLOATS for y in results), "it gives integers or bools, not floats")
 
 
 def same_shape(x: Tensor, *_: Any) -> Shape:

@@ -4,7 +4,7 @@ from typing import Any
 
 from vk_aten.promotion import common_dtype
 from vk_aten.selection import Selection
-from vk_aten.shapes import Shape, at_least_1d, axis_last, require, with_size, wrap_axis
+from vk_aten.shapes import Shape, at_least_1d, axis_last, require, require_integers, with_size, wrap_axis
 from vk_aten.table import Table
 from vkcore.plugin import Call, Shader, Tensor, walk
 
@@ -15,6 +15,7 @@ _FIRST_WAYS, _WAYS = 64, 8  # runs merged at once
 
 def sort_rows(call: Call, x: Tensor, values: Tensor, places: Tensor, descending: bool = False) -> None:
     """Sort along the last axis into dense `values` and `places`, whose rows may be shorter."""
+    require_integers(places)
     width, keep = x.shape[-1], values.shape[-1]
     run, merged, x_places = 1, min(_FIRST_WAYS, width), None
     while True:
@@ -71,6 +72,7 @@ def _search_shape(rows: Tensor, x: Tensor, narrow: bool, right: bool, side: str 
 def _search(call: Call, rows: Tensor, x: Tensor, narrow: bool, right: bool, side: str | None, sorter: Any) -> None:
     if sorter:
         rows = Selection.along_axis(rows, -1, sorter).read(call, call.empty(rows.shape, rows.dtype))
+    require_integers(call.output())
     dtype = common_dtype((rows, x))
     call.dispatch(
         SEARCH,

@@ -67,7 +67,7 @@ def _convolve(
         sums = call.empty(call.shapes[0], "float32", order)
         store.writes["y"] = sums.permute(order)
     # A weight that precision="fp16" left as float32 may be one that halves cannot hold.
-    fits_halves = weight.dtype == "float16" and (call.half or x.dtype == "float16")
+    fits_halves = weight.dtype == "float16" and call.may_halve(x, 0)
     _tiled(call, x.permute(order), window, transposed, groups, fits_halves and bool(call.features.matrix_size), parts)
     if afterwards:
         call.elementwise(afterwards.steps, [sums, sums, *afterwards.operands], call.output())
@@ -129,6 +129,8 @@ def _tiled(
 
 def _packed_by(pack: Callable[..., Any], node: Node) -> str | None:
     weight, transposed, groups = node.args[1], node.args[6], node.args[8]
+    if not isinstance(transposed, bool) or not isinstance(groups, int):
+        return "its weight's layout is not known until the call"
     if transposed:
         wanted = weights.pack_transposed if groups == 1 else None
     else:

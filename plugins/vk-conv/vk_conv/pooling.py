@@ -27,6 +27,8 @@ def _pool(
     elements = math.prod(map(min, spans, source))
     if elements > _LARGEST_WINDOW:
         raise ValueError(f"a window of {elements} elements is above the limit of {_LARGEST_WINDOW}")
+    if is_maximum and call.dtypes[1] != "int64":
+        raise ValueError("its indices must be int64")
     is_shared = elements > _TEAM_WINDOW
     call.dispatch(
         POOL,
