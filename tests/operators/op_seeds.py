@@ -1,0 +1,235 @@
+"""One sound node, at least, for every GPU op of the shipped plugins: what fuzz_ops.py mutates.
+
+Within a seed, sizes that must agree are equal and all others differ, so that replacing one number everywhere gives
+another sound node.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from vk_aten import elementwise
+from vk_aten.table import full_names
+
+from vkcore.plugin import Epilogue, Norm
+from vkcore.program import aten
+
+F32, F16, I64, I32 = "float32", "float16", "int64", "int32"
+
+
+@dataclass(frozen=True)
+class Operand:
+    shape: tuple[int, ...]
+    dtype: str = F32
+    source: str = "input"  # or "constant", "prepacked", "buffer"
+    layout: str = "dense"  # or a view: "permuted", "shifted", "spaced", "broadcast"
+    is_wild: bool = False  # it holds extreme values
+
+
+@dataclass(frozen=True)
+class Given:
+    """A Python scalar that is passed with the call."""
+
+    number: Any
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    args: tuple[Any, ...]
+    dtypes: tuple[str, ...]  # of the results
+    norm: Any = None
+    epilogue: Any = None
+    precision: str = "fp32"
+
+
+SEEDS: list[list[Case]] = []  # cases that share code are together, and are drawn as often as a single one
+
+
+def seed(names, *args, gives=(F32,), **fields):
+    ops = [names] if names.startswith("vk") else full_names(names)
+    SEEDS.append([Case(op, args, gives, **fields) for op in ops])
+
+
+def real(*shape, **fields):
+    return Operand(shape, **fields)
+
+
+def half(*shape, **fields):
+    return Operand(shape, F16, **fields)
+
+
+def whole(*shape):
+    return Operand(shape, I64)
+
+
+def flags(*shape):
+    return Operand(shape, "bool")
+
+
+def _elementwise(op, dtype):
+    parameters = aten.parameters(aten.lookup(op))
+    shapes = iter([(3, 5), (5,), (3, 1)])
+    args = [
+        Operand(next(shapes), "bool" if parameter.name == "condition" else dtype)
+        if "Tensor" in str(parameter.type)
+        else parameter.default_value
+        if "str" in str(parameter.type)
+        else 2
+        for parameter in parameters
+    ]
+    name = op.split(".")[1]
+    is_test = name in ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "signbit") or name.startswith("logical")
+    return Case(op, tuple(args), ("bool" if is_test else dtype,))
+
+
+_ELEMENTWISE = [impl.op for impl in elementwise.OPS.impls]
+_INTEGER_ONLY = [op for op in _ELEMENTWISE if any(word in op for word in ("bitwise", "shift", "gcd"))]
+_ALSO_INTEGER = "add.Tensor sub.Scalar mul.Tensor fmod.Tensor remainder.Scalar pow.Tensor_Tensor clamp.Tensor lt.Tensor"
+SEEDS.append([_elementwise(op, F32) for op in _ELEMENTWISE if op not in _INTEGER_ONLY])
+SEEDS.append([_elementwise(op, I64) for op in (*_INTEGER_ONLY, *full_names(_ALSO_INTEGER))])
+seed("div.Tensor_mode", whole(3, 5), Given(2), "floor", gives=(I64,))
+
+X = real(3, 5, 8)
+STEPS = (("mul", "", -1, -2), ("add", "float16", 0, 0.5), ("select", "", -3, 1, 0))
+ADD = (("add", "", -1, -3),)
+GATE = (("sigmoid", "", -1), ("mul", "", 0, -2), ("add", "", 1, -3))
+seed("vk.elementwise", STEPS, (X, real(8), flags(5, 1)))
+seed("vk.rms_norm", X, real(8), 1e-5)
+seed("vk.prepack", real(3, 5, source="constant"))
+seed("vk.require", flags(1), "it holds", gives=())
+
+seed("alias clone detach lift_fresh_copy", X)
+seed("permute", X, (2, 0, 1))
+seed("expand", real(3, 1, 8), (4, -1, 5, 8), False)
+seed("slice.Tensor", X, 2, 1, 7, 4)
+seed("select.int", X, 1, -2)
+seed("unsqueeze", X, 1)
+seed("squeeze.dims", real(3, 1, 8), (1, 2))
+seed("diagonal", X, 1, 0, 2)
+seed("unfold", X, 2, 4, 6)
+seed("view", X, (5, -1, 8))
+seed("split_with_sizes", X, (6, 2), -1, gives=(F32, F32))
+seed("as_strided", X, (4, 6), (9, 2), 7)
+
+seed("_to_copy", X, I32, False, gives=(I32,))
+seed("view.dtype view_copy.dtype", X, "int16", gives=("int16",))
+seed("copy", X, whole(5, 1), False)
+seed("slice_scatter", X, real(3, 5, 2), -1, 1, 7, 4)
+seed("select_scatter", X, real(3, 8), 1, -2)
+seed("diagonal_scatter", X, real(8, 3), 2, 0, 1)
+seed("as_strided_scatter", X, real(4, 6), (4, 6), (13, 2), 7)
+seed("cat", (X, real(3, 4, 8), real(3, 7, 8)), 1)
+seed("repeat", X, (4, 1, 2, 1))
+seed("flip", X, (0, 2))
+seed("constant_pad_nd", X, (2, -1, 0, 4), 0.5)
+for _axes in (1, 2, 3):
+    seed(f"reflection_pad{_axes}d replication_pad{_axes}d", real(4, *(5, 3, 8)[:_axes]), (2, 1) * _axes)
+
+seed("full", (3, 5), Given(2), F32)
+seed("full_like", X, 2.5, None)
+seed("fill.Scalar", whole(3, 5), 2, gives=(I64,))
+seed("scalar_tensor", 2.5, F32)
+seed("empty.memory_format", (3, 5), F32)
+seed("empty_strided", (3, 5), (5, 1), F32)
+seed("arange.start_step", 2, 19, 3, I64, gives=(I64,))
+seed("arange.start_step", 0.5, 9.0, 0.75, F32)
+
+seed("embedding", real(7, 8), whole(3, 5), -1, False, False)
+seed("index_select", X, 1, whole(4))
+seed("gather", X, 1, whole(3, 4, 8), False)
+seed("index.Tensor", X, (whole(4, 1), None, whole(6)))
+seed("index.Tensor", real(3, 5, 8, 7), (whole(4), whole(4), whole(6, 1), whole(4)))
+seed("masked_scatter", X, flags(5, 8), real(3, 5, 8))
+seed("index_put", X, (None, whole(4)), real(3, 4, 8), True)
+seed("index_put", X, (None, flags(5)), real(8), False)
+seed("scatter.src scatter_add", X, 1, whole(3, 4, 8), real(3, 4, 8))
+seed("scatter.reduce", X, 1, whole(3, 4, 8), real(3, 4, 8), "multiply")
+seed("scatter_reduce.two", X, 1, whole(3, 4, 8), real(3, 4, 8), "mean", False)
+seed("scatter.value", X, 1, whole(3, 4, 8), 2.5)
+seed("scatter.value_reduce", X, 1, whole(3, 4, 8), Given(2), "add")
+seed("vk.read_window", X, 1, Given(2), 3)
+seed("vk.write_window", X, real(3, 8), 1, Given(2), None)
+
+seed("sum.dim_IntList mean.dim", X, (0, 2), False, None)
+seed("prod.dim_int", X, 1, True, None)
+seed("prod mean", X, None)
+seed("max min", X)
+seed("amax amin", X, (1,), False)
+seed("argmax argmin", X, 1, False, gives=(I64,))
+seed("max.dim min.dim", X, 2, False, gives=(F32, I64))
+seed("any", flags(3, 5), gives=("bool",))
+seed("any.dim", X, 1, False, gives=("bool",))
+seed("any.dims", X, (0, 1), False, gives=("bool",))
+seed("var.correction", X, (2,), 1, False)
+seed("cumsum cumprod", X, 1, None)
+seed("logcumsumexp", X, 2)
+seed("cummax cummin", X, 1, gives=(F32, I64))
+seed("sort", X, 1, True, gives=(F32, I64))
+seed("sort.stable", whole(3, 70), True, -1, False, gives=(I64, I64))
+seed("topk", X, 4, 2, True, True, gives=(F32, I64))
+seed("searchsorted.Tensor", real(3, 8), real(3, 5), False, True, None, whole(3, 8), gives=(I64,))
+
+seed("_softmax _log_softmax", X, 1, False)
+seed("native_layer_norm", X, (5, 8), real(5, 8), real(5, 8), 1e-5, gives=(F32,) * 3)
+seed("native_group_norm", real(3, 8, 5), real(8), real(8), 3, 8, 5, 2, 1e-5, gives=(F32,) * 3)
+seed("_native_batch_norm_legit.no_stats", X, real(5), real(5), True, 0.1, 1e-5, gives=(F32,) * 3)
+seed("_native_batch_norm_legit_no_training", X, *[real(5)] * 4, 0.1, 1e-5, gives=(F32,) * 3)
+
+seed("linear", X, real(12, 8), real(12), epilogue=Epilogue(ADD, (real(3, 1, 12),)))
+seed("linear", real(3, 8), real(12, 8), None, norm=Norm(real(8), 1e-5), epilogue=Epilogue(GATE, (real(1),), True))
+seed("linear", X, real(8), None)
+seed("mm", half(5, 8), half(8, 12), gives=(F16,))
+seed("addmm", real(5, 1), real(5, 8), real(8, 12), 2, 0.5)
+seed("addmm", whole(12), whole(5, 8), whole(8, 12), 2, 3, gives=(I64,))
+seed("bmm", X, real(3, 8, 12))
+
+IMAGES = real(2, 4, 7, 9)
+for _source in ("input", "constant"):
+    _window = (1, 2), (1, 0), (1,)
+    seed("convolution", IMAGES, real(12, 4, 3, 5, source=_source), real(12), *_window, False, (0,), 1)
+    seed("convolution", IMAGES, real(4, 12, 3, 5, source=_source), real(12), *_window, True, (0, 1), 1)
+    seed("convolution", IMAGES, real(4, 1, 3, 5, source=_source), None, *_window, False, (0,), 4)
+_WINDOW = (1,), (0,), (2,), False, (0,)
+seed("convolution", real(5, 6, 9), real(34, 3, 1), real(34), *_WINDOW, 2, epilogue=Epilogue(ADD, (real(34, 1),)))
+seed("convolution", half(2, 4, 5, 7, 9), half(12, 4, 3, 1, 3), None, *_WINDOW, 1, gives=(F16,))
+seed("col2im", real(5, 18, 10), (4, 7), (2, 3), (1, 2), (0, 1), (2, 1))
+seed("col2im", real(6, 9), (1, 9), (1, 3), (1, 1), (0, 1), (1, 1))
+for _axes in (1, 2, 3):
+    _x, _size, _factors = real(3, 4, *(7, 9, 6)[:_axes]), (5, 11, 8)[:_axes], (1.5, 0.75, 2.0)[:_axes]
+    _nearest = f"upsample_nearest{_axes}d _upsample_nearest_exact{_axes}d"
+    _smooth = (
+        "upsample_linear1d",
+        "upsample_bilinear2d upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa",
+        "upsample_trilinear3d",
+    )[_axes - 1]
+    for _names, _corners in ((_nearest, ()), (_smooth, (False,))):
+        seed(_names, _x, _size, *_corners, *[None] * _axes)
+        seed(" ".join(f"{name}.vec" for name in _names.split()), _x, None, *_corners, _factors)
+    if _axes > 1:
+        _window = (3, 2, 3)[:_axes], (2, 1, 2)[:_axes], (1, 0, 1)[:_axes]
+        seed(f"max_pool{_axes}d_with_indices", _x, *_window, (1, 2, 1)[:_axes], True, gives=(F32, I64))
+        seed(f"avg_pool{_axes}d", _x, *_window, True, False, None)
+        seed(f"_adaptive_avg_pool{_axes}d", _x, _size)
+        seed(f"adaptive_max_pool{_axes}d", _x, _size, gives=(F32, I64))
+        seed(f"grid_sampler_{_axes}d", _x, Operand((3, *_size, _axes)), 0, 1, False)
+
+SCORING = (0.25, 0.0, False, True)
+seed("vk.rope", real(3, 5, 12), real(5, 8), real(5, 8), False, 8)
+seed("vk.mask_spans", flags(3, 5, 9), gives=(I32,))
+seed("vk.cache_slots", whole(5), 9, gives=(I32,))
+for _queries, _make in ((1, real), (5, real), (5, half)):
+    _q, _new, _kv = _make(3, 6, _queries, 16), _make(3, 2, _queries, 16), _make(3, 2, 9, 16)
+    _mask, _cache = (flags(_queries, 9), Operand((_queries, 4), I32)), _make(3, 2, 9, 16, source="buffer")
+    _rotation = real(_queries, 8), real(_queries, 8), False, 8
+    seed("scaled_dot_product_attention", _q, _kv, _kv, _mask[0], 0.0, False, None, True, gives=(_q.dtype,))
+    seed("vk.attention", _q, _kv, _kv, *_mask, SCORING, gives=(_q.dtype,))
+    _cached = _cache, _cache, Operand((_queries,), I32), *_rotation
+    seed("vk.cached_attention", _q, _new, _new, *_mask, SCORING, *_cached, gives=(_q.dtype,) * 3)
+
+PACKED = Operand((12, 32), "uint8", "constant"), half(12, 2, source="constant")
+seed("vk.embedding4bit", whole(3, 5), *PACKED)
+for _rows in (3, 5):
+    seed("vk.linear4bit", real(_rows, 64), *PACKED, real(12), epilogue=Epilogue(ADD, (real(_rows, 12),)))
+    _fused = {"norm": Norm(real(64), 1e-5), "epilogue": Epilogue(GATE, (real(1),), True)}
+    seed("vk.linear4bit", real(_rows, 64), *PACKED, None, precision="fp16", **_fused)
+seed("vk_llm.sample.default", real(1500), whole(4), gives=(I64,))
