@@ -1,6 +1,7 @@
 """No driver, too little memory, tight limits, and errors from the driver."""
 
 import dataclasses
+import gc
 import os
 
 import pytest
@@ -108,6 +109,22 @@ def test_work_is_split_to_fit_the_devices_limits(limit):
     assert_matches_eager(Wide(), (torch.randn(200, 200), torch.randn(200, 200)))
     with pytest.raises(VkcoreError, match="in one piece"):
         assert_matches_eager(lambda x: x + 1, (torch.randn(300, 300),))
+
+
+def test_recordings_give_way_before_the_number_of_allocations_runs_out(limit):
+    def crossed(x):
+        return x + x.T  # its strides go in a table, which each recording allocates
+
+    size, opened = torch.export.Dim("size"), device.open_device(None)
+    program = vkcore.compile(module_of(crossed), (torch.eye(3),), dynamic_shapes=({0: size, 1: size},), fallback=False)
+    gc.collect()
+    with vkcore.load(program, check=False) as model:
+        model(torch.eye(2))
+        limit(max_allocation_count=opened.allocations + 1)
+        for x in (torch.randn(count, count) for count in range(3, 12)):
+            assert_same(model(x), crossed(x))
+        with pytest.raises(VkcoreError, match="allocations, and all are in use"):
+            vkcore.load(program)
 
 
 def test_every_failing_driver_call_is_reported_and_leaks_nothing(program, eager, monkeypatch):

@@ -39,6 +39,13 @@ def test_several_models_at_once(program, eager):
         list(pool.map(work, [[eager.inputs(1 + (7 * k + n) % 9) for n in range(20)] for k in range(8)]))
 
 
+def test_compiling_in_several_threads():
+    layers, x = [torch.nn.Sequential(torch.nn.Linear(8, width), torch.nn.GELU()) for width in (3, 4, 5)], torch.ones(8)
+    with ThreadPoolExecutor(3) as pool:
+        programs = list(pool.map(lambda layer: vkcore.compile(layer, (x,), fallback=False), layers))
+    assert_same([vkcore.load(program)(x) for program in programs], [layer(x).detach() for layer in layers])
+
+
 def test_a_program_goes_to_spawned_workers_and_a_model_does_not(python, saved, model):
     script = """
         import multiprocessing

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,8 @@ from vkcore.errors import VkcoreError
 
 if TYPE_CHECKING:
     from vkcore.program.program import Program
+
+_importing = threading.Lock()  # PyTorch's circular imports fail when two threads start them
 
 
 def compile(
@@ -39,11 +42,14 @@ def compile(
             f"Unknown option: {', '.join(unknown)}. Enable the plugin that declares it; these declare: {known}."
         )
     try:
-        import torch  # noqa: F401
+        with _importing:
+            from torch._dynamo.convert_frame import compile_lock
     except ImportError as error:
         raise VkcoreError("Compiling needs PyTorch. Install torch 2.11 or later.") from error
-    from vkcore.compiler.pipeline import build_program
-    from vkcore.compiler.tracing import trace
+    # Tracing patches PyTorch's globals, so threads take turns. A lock of our own could deadlock with torch.compile's.
+    with compile_lock:
+        from vkcore.compiler.pipeline import build_program
+        from vkcore.compiler.tracing import trace
 
-    traced = trace(model, args, kwargs, dynamic_shapes, registry)
-    return build_program(traced, registry, precision, fallback, registry.options | options)
+        traced = trace(model, args, kwargs, dynamic_shapes, registry)
+        return build_program(traced, registry, precision, fallback, registry.options | options)

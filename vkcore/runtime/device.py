@@ -38,7 +38,8 @@ class Device:
         self.is_lost = False
         self._exiting_thread: int | None = None
         self.heap_use = [0] * len(physical.heap_sizes)  # bytes that this process holds
-        self.lock = threading.RLock()  # for the queue and `heap_use`
+        self.allocations = 0
+        self.lock = threading.RLock()  # for the queue and those counts
         core = vk.struct("VkPhysicalDeviceFeatures2")
         core.features.shaderInt64 = True
         wanted = [

@@ -169,8 +169,11 @@ class Executor:
         return plans[key]
 
     def _record(self, plan: Plan, slot: Slot) -> Recording:
+        device = self.resident.device
+        if 2 * device.allocations > device.physical.max_allocation_count:  # a recording may hold one
+            self._forget_recordings()
         growth = sum(plan.arena_sizes) - sum(buffer.size for buffer in self.arena)
-        require_room(self.resident.device, growth)
+        require_room(device, growth)
         self._grow(self.arena, plan.arena_sizes, mapped=False)
         self._grow(slot.staging, plan.staging_sizes, mapped=True)
         try:

@@ -80,6 +80,11 @@ class Buffer:
         info = vk.struct("VkMemoryAllocateInfo", pNext=flags, allocationSize=needs.size, memoryTypeIndex=chosen)
         with device.lock:
             require_room(device, self.size, self._heap)
+            if device.allocations >= physical.max_allocation_count:
+                raise VkcoreError(
+                    f"{physical.name} allows {physical.max_allocation_count:,} allocations, and all are in use. "
+                    "Close other models."
+                )
             try:
                 self._memory = vk.create("vkAllocateMemory", "VkDeviceMemory", device.handle, info)
             except vk.VulkanError as error:
@@ -87,6 +92,7 @@ class Buffer:
                     raise too_little_memory(device, self.size) from error
                 raise
             device.heap_use[self._heap] += self.size
+            device.allocations += 1
         vk.call("vkBindBufferMemory", device.handle, self.handle, self._memory, 0)
         if mapped:
             pointer = ffi.new("void**")
@@ -102,3 +108,4 @@ class Buffer:
             lib.vkFreeMemory(self._device.handle, memory, vk.NULL)
             with self._device.lock:
                 self._device.heap_use[self._heap] -= self.size
+                self._device.allocations -= 1

@@ -72,6 +72,7 @@ class PhysicalDevice:
     queue_family: int = 0
     max_groups: int = 0
     max_allocation: int = 0
+    max_allocation_count: int = 0
     timestamp_ns: float = 0.0
     timestamp_bits: int = 0
     cache_id: str = ""
@@ -214,6 +215,7 @@ def _describe(instance: Any, index: int, handle: Any) -> PhysicalDevice:
         queue_family=compute[0] if compute else 0,
         max_groups=limits.maxComputeWorkGroupCount[0],
         max_allocation=min(v11.maxMemoryAllocationSize, 2**32 - 4096) // 4096 * 4096,
+        max_allocation_count=limits.maxMemoryAllocationCount,
         timestamp_ns=limits.timestampPeriod,
         timestamp_bits=families[compute[0]].timestampValidBits if compute else 0,
         cache_id=f"{basic.vendorID:x}-{basic.deviceID:x}-{bytes(list(basic.pipelineCacheUUID)).hex()}",
