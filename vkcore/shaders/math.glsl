@@ -128,7 +128,7 @@ float vk_sine(float x, uint quarters) {
     float r = abs(x);
     if (r > 0.785) {
         uint first = (bits >> 23) - 86u, word = first >> 5, shift = first & 31u;
-        uint64_t window = packUint2x32(uvec2(vk_turn_bits(word + 1u), vk_turn_bits(word))) << shift;
+        uint64_t window = vk_join_words(vk_turn_bits(word + 1u), vk_turn_bits(word)) << shift;
         window |= uint64_t(vk_turn_bits(word + 2u)) >> (32u - shift);
         uint64_t turns = window * uint64_t((bits & 0x7FFFFFu) | 0x800000u);
         quarters += uint((turns + (1ul << 61)) >> 62);

@@ -82,8 +82,10 @@ vec2 unpack_pair(int type, uint bits) {
     return type == F16 ? unpackHalf2x16(bits) : uintBitsToFloat(uvec2(bits << 16, bits & 0xFFFF0000u));
 }
 
+// Not packUint2x32: lavapipe 26 aborts on that in subgroups of 16.
+uint64_t vk_join_words(uint low, uint high) { return uint64_t(high) << 32 | uint64_t(low); }
 // Not a cast: lavapipe 22 takes a cast int for positive in some comparisons.
-int64_t vk_widen(int x) { return packInt2x32(ivec2(x, x >> 31)); }
+int64_t vk_widen(int x) { return int64_t(vk_join_words(uint(x), uint(x >> 31))); }
 
 // Element i of an integer or bool tensor.
 int64_t load_int(uint64_t base, int type, uint i) {
