@@ -123,6 +123,14 @@ def test_sizes_that_would_loop_more_often_are_refused(count):
             model(X.repeat(2, 1))
 
 
+def test_an_integer_that_would_take_another_branch_is_refused():
+    module = module_of(lambda x, n: x * n if n > 1 else -x)
+    with vkcore.load(vkcore.compile(module, (X, 3), dynamic_shapes=(None, Dim.DYNAMIC))) as model:
+        assert_same(model(X, 2), X * 2)
+        with pytest.raises(VkcoreError, match="traced for sizes where"):
+            model(X, 1)
+
+
 def test_the_report_names_what_treats_a_size_of_one_apart():
     def shortcut(x):
         return (x.cumsum(0) if x.shape[0] > 1 else x).squeeze(0)
@@ -139,3 +147,7 @@ def test_the_report_names_what_treats_a_size_of_one_apart():
 def test_a_size_that_cannot_be_dynamic_is_explained():
     with pytest.raises(VkcoreError, match=r"rows.*\b4\b"):
         vkcore.compile(module_of(lambda x: x + Y), (X,), dynamic_shapes=({0: Dim("rows")},))
+
+
+def test_a_lazily_negated_buffer_is_not_taken_for_its_source():
+    assert_matches_eager(module_with(lambda self, x: x * self.a + self.b, {"a": X, "b": torch._neg_view(X)}), (X,))

@@ -21,23 +21,25 @@ def add_guards(graph: Graph, traced: Traced, signature: Signature, sizes: Sizes)
     of_ops = [guard.expr for guard in shape_env.guards if not _is_about_layout(guard.expr)]
     of_ops += [expr for expr in traced.stored_guards if not _is_about_layout(expr, may_be_the_models=True)]
     branches = {shape_env.replace(expr): where for expr, where in traced.branches.items()}
-    may_be_one = {symbol.value for symbol in signature.symbols if (symbol.low or 0) <= 1}
+    lows = {symbol.value: symbol.low or 0 for symbol in signature.symbols}
+    of_tensors = {signature.symbols[item.symbol].value for item in signature.bindings if item.axis >= 0}
     notes = []
     for expr in dict.fromkeys([*map(shape_env.replace, of_ops), *branches]):
         symbols = sorted(expr.free_symbols, key=str)
-        if not symbols or not all(symbol in sizes.known for symbol in symbols):
-            continue
+        if not symbols or not all(sizes.known.get(symbol) in lows for symbol in symbols):
+            continue  # what depends on data has asserts in the graph
         # With no axioms: by default the guards are among them, and each would prove itself.
         if shape_env._maybe_evaluate_static(expr, axioms=()) is sympy.true:
-            if expr in branches and any(
-                sizes.known[item] in may_be_one and _fails_at_one(expr, item) for item in symbols
-            ):
+            ones = {sizes.known[item] for item in symbols if lows[sizes.known[item]] <= 1 and _fails_at_one(expr, item)}
+            if expr not in branches or not ones:
+                continue
+            if ones & of_tensors:
                 # Mostly a shortcut for one token or sample, so refusing that size would stop sound models.
                 notes.append(
                     f"{branches[expr]} depends on whether a dynamic size is 1, and was traced only for larger ones. "
                     "If that changes its result, give the size a min of 2."
                 )
-            continue
+                continue
         # PyTorch traces its ops as if sizes were above 1, and holds the graph good for 0 and 1 too.
         is_exact = expr in branches or expr.has(Mod, PythonMod)
         small = [] if is_exact else [sympy.Le(symbol, 1, evaluate=False) for symbol in symbols]

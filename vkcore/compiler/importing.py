@@ -111,7 +111,8 @@ class Importer:
             raise VkcoreError(
                 f"{name} is not a dense tensor with data ({tensor.dtype} on {tensor.device}). Load its weights."
             )
-        key = name if mutable else (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj())
+        place = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+        key = name if mutable else place
         if key not in self.shared:
             self.shared[key] = Value.constant(from_torch(tensor), name)
             self.shared[key].mutable = mutable

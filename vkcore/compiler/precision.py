@@ -16,7 +16,7 @@ _HALF_MAX = 65504.0
 def store_as_half(graph: Graph, context: PassContext) -> None:
     nodes = graph.nodes
     impls = {node: context.impl(node) for node in nodes}
-    returned = {*graph.outputs, *(value for target, value in graph.updates.items() if not target.mutable)}
+    kept = set(graph.outputs)  # and the next values of whatever stays float32
     allowed: dict[Value, bool] = {}
 
     def is_view(node: Node) -> bool:
@@ -35,12 +35,20 @@ def store_as_half(graph: Graph, context: PassContext) -> None:
         return places <= set(impl.half_args) and not (node.norm and 0 in places)
 
     def decide(value: Value) -> bool:
-        return value.dtype == "float32" and value not in returned and all(allows(node, value) for node in value.users)
+        return value.dtype == "float32" and value not in kept and all(allows(node, value) for node in value.users)
 
-    for node in reversed(nodes):
-        allowed |= {value: decide(value) for value in node.outputs}
+    # One buffer's next value may be another buffer, or a view of it, so each that stays can hold back more.
+    candidates = {target for target in graph.updates if target.mutable and target.users and target.dtype == "float32"}
+    candidates = set(filter(_fits_half, candidates))
+    while True:
+        kept |= {value for target, value in graph.updates.items() if target not in candidates}
+        for node in reversed(nodes):
+            allowed |= {value: decide(value) for value in node.outputs}
+        if not (refused := {target for target in candidates if not decide(target)}):
+            break
+        candidates -= refused
     for value in graph.values():
-        if value.data is not None and value.users and decide(value) and _fits_half(value):
+        if value in candidates or (value.is_constant and value.users and decide(value) and _fits_half(value)):
             _narrow(value, context, is_view)
     next_of = {value: target for target, value in graph.updates.items()}
     for node in nodes:

@@ -67,6 +67,8 @@ def trace(
             )
         _refuse_merged_inputs(model)
         traced = Traced(model, None, False, {}, [], branches.stored_guards(model))
+    elif isinstance(model, torch.jit.ScriptModule):
+        raise VkcoreError("torch.export cannot trace TorchScript. Pass the nn.Module that it was made from.")
     elif isinstance(model, torch.nn.Module):
         if not isinstance(args, tuple | list) and (args is not None or kwargs is None):
             raise VkcoreError("args must be a tuple of example inputs, such as (x,).")
