@@ -131,17 +131,35 @@ def test_an_integer_that_would_take_another_branch_is_refused():
             model(X, 1)
 
 
-def test_the_report_names_what_treats_a_size_of_one_apart():
-    def shortcut(x):
-        return (x.cumsum(0) if x.shape[0] > 1 else x).squeeze(0)
+def test_a_shortcut_for_a_size_of_one_still_runs():
+    def forward(self, x):
+        self.total += x.sum(0)
+        return (x.cumsum(0) if x.shape[0] > 1 else x).squeeze().view(-1, 2) + self.total
 
-    def notes(least):
-        shapes = ({0: Dim("rows", min=least)},)
-        return vkcore.compile(module_of(shortcut), (X,), dynamic_shapes=shapes).report.notes
+    module = module_with(forward, {"total": torch.ones(2)})
+    program = assert_matches_eager(module, (X,), more_args=[(X[1:2],)], dynamic_shapes=({0: Dim("rows", min=1)},))
+    assert not program.report.notes and module.total.tolist() == [1, 1]
 
-    first, second = notes(1)
-    assert "shortcut depends on whether a dynamic size is 1" in first and second.startswith("squeeze")
-    assert not notes(2)
+
+def count_batches(self, x):
+    if x.shape[0] > 1:
+        self.total += 1
+    return x + 1
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [lambda self, x: x * 2 if x.shape[0] > 1 else x * 3, lambda self, x: x.sum(1).squeeze(), count_batches],
+    ids=["result", "shape", "state"],
+)
+def test_a_size_of_one_is_refused_where_it_makes_a_difference(forward):
+    module = module_with(forward, {"total": torch.ones(2)})
+    program = vkcore.compile(module, (X * 0,), dynamic_shapes=({0: Dim("rows", min=1)},))
+    assert "treats a dynamic size of 1 apart, so that size is refused" in str(program.report)
+    with vkcore.load(program) as model:
+        with pytest.raises(VkcoreError, match="traced for sizes where"):
+            model(X[:1])
+        assert_same(model(X[:2]), module(X[:2]))
 
 
 def test_a_size_that_cannot_be_dynamic_is_explained():

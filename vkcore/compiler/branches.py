@@ -10,7 +10,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from threading import RLock
 from typing import Any
 
 import sympy
@@ -20,34 +19,46 @@ from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils import _pytree as pytree
 
-Branches = dict[Any, str]  # a condition that held while tracing -> the function that tested it
+Branches = dict[Any, str]  # a condition that held while tracing -> the function that tested it, with its module
 _taken: ContextVar[Branches | None] = ContextVar("taken", default=None)
-_patching = RLock()
+
+
+def is_known_shortcut(where: str) -> bool:
+    """Transformers' decoders all test for a single token. Trying them would take a pass over gigabytes of weights."""
+    return where.startswith("transformers.")
 
 
 @contextmanager
 def recorded() -> Iterator[Branches]:
     """The truth tests of symbolic numbers that code outside PyTorch makes in this thread."""
-    with _patching:
-        originals = {kind: kind.__bool__ for kind in (torch.SymBool, torch.SymInt)}
+    originals = {kind: kind.__bool__ for kind in (torch.SymBool, torch.SymInt)}
 
-        def test(number: Any) -> bool:
-            result, caller, taken = originals[type(number)](number), sys._getframe(1), _taken.get()
-            if taken is not None and caller.f_globals.get("__name__", "").partition(".")[0] != "torch":
-                holds = number.node.expr if isinstance(number, torch.SymBool) else sympy.Ne(number.node.expr, 0)
-                taken.setdefault(holds if result else sympy.Not(holds), caller.f_code.co_qualname)
-            return result
+    def test(number: Any) -> bool:
+        result, caller, taken = originals[type(number)](number), sys._getframe(1), _taken.get()
+        where = f"{caller.f_globals.get('__name__', '')}.{caller.f_code.co_qualname}"
+        if taken is not None and not where.startswith("torch."):
+            holds = number.node.expr if isinstance(number, torch.SymBool) else sympy.Ne(number.node.expr, 0)
+            condition = holds if result else sympy.Not(holds)
+            if condition not in taken or is_known_shortcut(taken[condition]):
+                taken[condition] = where
+        return result
 
-        branches: Branches = {}
-        token = _taken.set(branches)
-        try:
-            for kind in originals:
-                kind.__bool__ = test
-            yield branches
-        finally:
-            for kind, original in originals.items():
-                kind.__bool__ = original
-            _taken.reset(token)
+    branches: Branches = {}
+    token = _taken.set(branches)
+    try:
+        for kind in originals:
+            kind.__bool__ = test
+        yield branches
+    finally:
+        for kind, original in originals.items():
+            kind.__bool__ = original
+        _taken.reset(token)
+
+
+def squeezed_axes(node: Any) -> list[int]:
+    rank = node.args[0].meta["val"].ndim
+    axes = node.args[1] if len(node.args) > 1 else range(rank)
+    return [] if not rank else [axes] if isinstance(axes, int) else list(axes)
 
 
 def squeezes(exported: ExportedProgram) -> Branches:
@@ -56,8 +67,7 @@ def squeezes(exported: ExportedProgram) -> Branches:
     for node in exported.graph.nodes:
         if getattr(node.target, "overloadpacket", None) in (torch.ops.aten.squeeze, torch.ops.aten.squeeze_):
             shape = node.args[0].meta["val"].shape
-            axes = node.args[1] if len(node.args) > 1 else range(len(shape))
-            for axis in ([axes] if isinstance(axes, int) else axes) if shape else ():
+            for axis in squeezed_axes(node):
                 if isinstance(shape[axis], torch.SymInt):
                     branches[sympy.Ne(shape[axis].node.expr, 1)] = "squeeze"
     return branches

@@ -1,11 +1,14 @@
 """Makes each call check what tracing assumed of the sizes beyond their bounds, such as that one is even."""
 
+from functools import cache
 from typing import Any
 
 import sympy
 import torch
 from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 
+from vkcore.compiler.branches import is_known_shortcut
+from vkcore.compiler.size_one import agrees_at_one
 from vkcore.compiler.sizes import Sizes
 from vkcore.compiler.tracing import Traced
 from vkcore.program.graph import Graph, Node, Value
@@ -13,7 +16,7 @@ from vkcore.program.signature import Signature
 
 
 def add_guards(graph: Graph, traced: Traced, signature: Signature, sizes: Sizes) -> list[str]:
-    """Returns notes on the assumptions that no call checks."""
+    """Returns notes on the code that treats a size of 1 apart."""
     placeholders = traced.program.graph.find_nodes(op="placeholder")
     mode = torch._guards.detect_fake_mode([node.meta.get("val") for node in placeholders])
     if not (shape_env := mode and mode.shape_env):
@@ -22,24 +25,31 @@ def add_guards(graph: Graph, traced: Traced, signature: Signature, sizes: Sizes)
     of_ops += [expr for expr in traced.stored_guards if not _is_about_layout(expr, may_be_the_models=True)]
     branches = {shape_env.replace(expr): where for expr, where in traced.branches.items()}
     lows = {symbol.value: symbol.low or 0 for symbol in signature.symbols}
-    of_tensors = {signature.symbols[item.symbol].value for item in signature.bindings if item.axis >= 0}
     notes = []
+
+    @cache
+    def is_right_at_one(symbol: Any) -> bool:
+        return traced.module is not None and agrees_at_one(traced.module, traced.program, traced.examples, symbol)
+
     for expr in dict.fromkeys([*map(shape_env.replace, of_ops), *branches]):
         symbols = sorted(expr.free_symbols, key=str)
         if not symbols or not all(sizes.known.get(symbol) in lows for symbol in symbols):
             continue  # what depends on data has asserts in the graph
         # With no axioms: by default the guards are among them, and each would prove itself.
         if shape_env._maybe_evaluate_static(expr, axioms=()) is sympy.true:
-            ones = {sizes.known[item] for item in symbols if lows[sizes.known[item]] <= 1 and _fails_at_one(expr, item)}
+            ones = [item for item in symbols if lows[sizes.known[item]] <= 1 and _fails_at_one(expr, item)]
             if expr not in branches or not ones:
                 continue
-            if ones & of_tensors:
-                # Mostly a shortcut for one token or sample, so refusing that size would stop sound models.
-                notes.append(
-                    f"{branches[expr]} depends on whether a dynamic size is 1, and was traced only for larger ones. "
-                    "If that changes its result, give the size a min of 2."
-                )
+            if is_known_shortcut(branches[expr]):
+                notes.append(f"{branches[expr]} treats a dynamic size of 1 apart. That is taken for a shortcut.")
                 continue
+            # Mostly a shortcut for one token or sample, so refusing that size untried would stop sound models.
+            if all(map(is_right_at_one, ones)):
+                continue
+            notes.append(
+                f"{branches[expr]} treats a dynamic size of 1 apart, so that size is refused. "
+                "Compile a second program for it."
+            )
         # PyTorch traces its ops as if sizes were above 1, and holds the graph good for 0 and 1 too.
         is_exact = expr in branches or expr.has(Mod, PythonMod)
         small = [] if is_exact else [sympy.Le(symbol, 1, evaluate=False) for symbol in symbols]

@@ -35,6 +35,8 @@ class Traced:
     branches: branches.Branches
     notes: list[str]  # for the report
     stored_guards: Sequence[Any] = ()
+    module: torch.nn.Module | None = None
+    examples: Sequence[Any] = ()  # the module's arguments, flattened
 
 
 @contextmanager
@@ -110,7 +112,7 @@ def _export(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
     if frozen:
         names = ", ".join(frozen[:_NAMES_SHOWN]) + (" and more" if frozen[_NAMES_SHOWN:] else "")
         notes.append(f"forward assigns {names}. Every call starts from the present values: keep state in buffers.")
-    return Traced(exported, positions, exact_bounds, taken, notes)
+    return Traced(exported, positions, exact_bounds, taken, notes, (), model, pytree.tree_leaves((args, kwargs)))
 
 
 def _distinct(examples: Any, model: torch.nn.Module) -> Any:

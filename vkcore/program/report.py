@@ -35,7 +35,7 @@ class Report:
     cpu_ops: dict[str, int]  # ops left to PyTorch
     rewrites: dict[str, int]  # graph rewrites, by plugin
     reasons: dict[str, list[str]]  # why each of `cpu_ops` is there
-    notes: tuple[str, ...]  # what plugins had to say, such as a layer left unquantized
+    notes: tuple[str, ...]  # what the compiler and plugins had to say, such as a layer left unquantized
     near_misses: dict[str, str]  # where each "plugin:pattern" that almost matched stopped; not kept in files
 
     @staticmethod
