@@ -103,6 +103,18 @@ def test_attention_spelled_out_is_fused(adjust):
     assert program.report.ops["vk.attention"] == 2
 
 
+def test_attention_spelled_out_over_no_keys_gives_zeros():
+    keys = {2: torch.export.Dim("keys")}
+    q, k, v = qkv(2, 3, 3, 5, 7, 8)
+    program = assert_matches_eager(
+        lambda q, k, v: (q @ k.transpose(2, 3)).softmax(-1) @ v,
+        (q, k, v),
+        more_args=[(q, k[:, :, :0], v[:, :, :0])],
+        dynamic_shapes=(None, keys, keys),
+    )
+    assert program.report.ops == {"vk.attention": 1}
+
+
 @pytest.mark.parametrize(
     "model",
     [

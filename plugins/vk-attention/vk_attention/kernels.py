@@ -123,7 +123,7 @@ def _scoring_part(
         constants={
             "MASK_AXES": sum(bit for bit, size in zip((4, 2, 1), mask_sizes, strict=True) if size > 1),
             "CAUSAL": bool(scoring.causal),
-            "ZERO_IF_HIDDEN": bool(scoring.zero_if_hidden),
+            "ZERO_IF_HIDDEN": bool(scoring.zero_if_hidden) or not k.shape[2],  # a softmax over nothing has no NaN
             "SCALE": float(scoring.scale),
             "SOFTCAP": float(scoring.softcap),
             "HEADS": q.shape[1],
