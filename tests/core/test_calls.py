@@ -257,3 +257,10 @@ def test_load_refuses_what_is_no_program_or_device(program):
     for device in (99, -1, "no such card", 0.5):
         with pytest.raises(VkcoreError, match="No device matches"):
             vkcore.load(program, device)
+
+
+def test_cpu_ops_ignore_the_callers_autocast_and_take_fields_of_records():
+    layer, records = torch.nn.Linear(3, 2).requires_grad_(False), np.ones(3, [("flag", "u1"), ("x", "f4")])
+    expected = layer(torch.ones(3))
+    with vkcore.load(vkcore.compile(layer, (torch.ones(3),), plugins=[])) as model, torch.autocast("cpu"):
+        assert_same(torch.from_numpy(model(records["x"])), expected)

@@ -55,7 +55,7 @@ def to_torch(array: np.ndarray) -> Any:
     """A tensor that shares the array's memory. If the array is read-only, do not write to it."""
     import torch
 
-    if array.strides and min(array.strides) < 0:
+    if not array.flags.aligned or any(stride < 0 or stride % array.itemsize for stride in array.strides):
         array = array.copy()
     bits = array if array.dtype.type.__module__ == "numpy" else array.view(f"int{8 * array.itemsize}")
     if bits.flags.writeable:

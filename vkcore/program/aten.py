@@ -119,7 +119,7 @@ def run(op: Any, args: Sequence[Any]) -> list[Any]:
                 del named[argument.name]
         if not argument.kwarg_only:
             positional.append(named.pop(argument.name, argument.default_value))
-    with torch.no_grad():
+    with torch.no_grad(), torch._C._DisableAutocast():  # the graph has fixed every dtype
         result = op(*positional, **named)
     results = torch.utils._pytree.tree_leaves(result) if op._schema.returns else []
     return [
