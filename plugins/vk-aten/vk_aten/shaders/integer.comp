@@ -15,7 +15,7 @@ const int BITS = 8 * int(SIZE_OF(COMMON_TYPE));
 
 int64_t as_common(int64_t x) {
     if (COMMON_TYPE == BOOL) return int64_t(x != 0l);
-    return COMMON_TYPE == U8 ? x & 255l : x << (64 - BITS) >> (64 - BITS);
+    return COMMON_TYPE == U8 ? int64_t(uint(x) & 255u) : x << (64 - BITS) >> (64 - BITS);
 }
 
 uint64_t magnitude(int64_t x) { return uint64_t(x < 0l ? -x : x); }
