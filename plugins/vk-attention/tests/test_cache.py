@@ -115,3 +115,10 @@ class Ring(torch.nn.Module):
 def test_negative_positions_count_from_the_end(dtype):
     program = assert_matches_eager(Ring(), (torch.randn(1, 1, 2, 8), torch.tensor([-1, 1], dtype=dtype)))
     assert program.report.ops["vk.cached_attention"] == 1
+
+
+def test_of_rows_with_one_position_the_last_wins():
+    packed, _ = step(0, 290, 8)
+    padded = torch.arange(290).clamp(max=3)
+    program = assert_matches_eager(Layer("none", 8, CAPACITY), (packed, padded), more_args=[(-packed, padded.flip(0))])
+    assert program.report.ops["vk.cached_attention"] == 1

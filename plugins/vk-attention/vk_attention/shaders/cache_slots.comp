@@ -4,15 +4,30 @@
 layout(push_constant) uniform Params { VK_HEADER; uint64_t positions; uint64_t slots; uint count; uint capacity; };
 CONSTANT int POSITIONS_TYPE = I64;
 
-// positions: dense integers [count], negative ones counting from the end; slots: int32 [count], all below `capacity`.
+shared uint is_unordered;
+
+int64_t slot_of(uint i) {
+    int64_t position = load_int(positions, POSITIONS_TYPE, i);
+    return position < 0l ? position + int64_t(capacity) : position;
+}
+
+// positions: dense integers [count], negative ones counting from the end; slots: int32 [count]. A row that a later
+// one replaces gets the slot `capacity`, which is never written; the others' slots are distinct and below it.
 void main() {
+    if (gl_LocalInvocationID.x == 0u) is_unordered = 0u;
+    barrier();
+    for (uint j = gl_LocalInvocationID.x + 1u; j < count; j += WORKGROUP) {
+        if (slot_of(j) <= slot_of(j - 1u)) atomicOr(is_unordered, 1u);
+    }
+    barrier();
     uint i = thread_index();
     if (i >= count) return;
-    int64_t position = load_int(positions, POSITIONS_TYPE, i);
-    int64_t slot = position < 0l ? position + int64_t(capacity) : position;
+    int64_t slot = slot_of(i);
     if (slot < 0l || slot >= int64_t(capacity)) {
-        raise_fault(position);
+        raise_fault(load_int(positions, POSITIONS_TYPE, i));
         slot = 0l;
     }
-    AT_32(slots, i) = uint(slot);
+    bool is_replaced = false;
+    for (uint j = is_unordered != 0u ? i + 1u : count; j < count; j++) is_replaced = is_replaced || slot_of(j) == slot;
+    AT_32(slots, i) = is_replaced ? capacity : uint(slot);
 }

@@ -20,7 +20,8 @@ uint head_start(uint tensor, uint batch, uint head, uint query) {
 }
 
 // q: [batch, HEADS, queries, DIM]; new_k, new_v: [batch, KV_HEADS, queries, DIM], all with `strides`.
-// k, v: dense caches [batch, KV_HEADS, keys, DIM]; slots: [queries]. rotated_q: dense [batch, queries, HEADS, DIM].
+// k, v: dense caches [batch, KV_HEADS, keys, DIM]; slots: [queries], from cache_slots.
+// rotated_q: dense [batch, queries, HEADS, DIM].
 // Rotates q and new_k, and writes the new rows into the caches. One thread an element.
 void main() {
     uint i = thread_index();
@@ -33,7 +34,8 @@ void main() {
         store_float(rotated_q, ROTATED_Q_TYPE, (token * HEADS + head) * DIM + at, value);
         return;
     }
-    uint kv_head = (head - HEADS) % KV_HEADS, slot = min(AT_32(slots, query), keys - 1u);
+    uint kv_head = (head - HEADS) % KV_HEADS, slot = AT_32(slots, query);
+    if (slot >= keys) return;
     uint target = ((batch * KV_HEADS + kv_head) * keys + slot) * DIM + at;
     if (head < HEADS + KV_HEADS) store_float(k, K_TYPE, target, load_rotated(new_k, NEW_K_TYPE, head_start(1u, batch, kv_head, query), at, table_row));
     else store_float(v, V_TYPE, target, load_float(new_v, NEW_V_TYPE, head_start(2u, batch, kv_head, query) + at));
