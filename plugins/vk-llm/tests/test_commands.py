@@ -93,7 +93,7 @@ def test_int4_has_its_own_entry(run, folder):
     run(folder)
     assert len(run(folder, quantize=Quantize.int4).out) == 8
     (small,), (large,) = (
-        Path(os.environ["VKCORE_CACHE"]).glob(f"llm/model0-{kind}-*/*.vkp") for kind in ("int4", "none")
+        Path(os.environ["VKCORE_CACHE"]).glob(f"llm/{Path(folder).name}-{kind}-*/*.vkp") for kind in ("int4", "none")
     )
     assert small.stat().st_size < 0.6 * large.stat().st_size
     load = "import sys, vkcore; vkcore.load(sys.argv[1]); sys.exit('ml_dtypes' in sys.modules)"  # a slow import
@@ -170,7 +170,7 @@ def test_changed_files_are_compiled_again_and_stop_tokens_end_a_reply(run, copie
 def test_a_damaged_entry_is_rebuilt(run, folder, expected, suffix, damage):
     run(folder)
     assert "Compiling" not in run(folder).err
-    (path,) = Path(os.environ["VKCORE_CACHE"]).glob(f"llm/model0-none-*/*.{suffix}")
+    (path,) = Path(os.environ["VKCORE_CACHE"]).glob(f"llm/{Path(folder).name}-none-*/*.{suffix}")
     content = bytearray(path.read_bytes())
     content[-1] ^= 1
     path.write_bytes(content[: len(content) // 2 if damage == "truncate" else None])
