@@ -188,6 +188,8 @@ def _describe(instance: Any, index: int, handle: Any) -> PhysicalDevice:
         "vulkanMemoryModel",
         "vulkanMemoryModelDeviceScope",
     } <= enabled
+    # Lavapipe 26 offers its 8 x 8 matrices to subgroups of 16 too, and crashes compiling their product.
+    has_matrices &= device.kind != "software" or subgroup == 8
     memory = ffi.new("VkPhysicalDeviceMemoryProperties*")
     lib.vkGetPhysicalDeviceMemoryProperties(handle, memory)
     heaps = [memory.memoryHeaps[number] for number in range(memory.memoryHeapCount)]
