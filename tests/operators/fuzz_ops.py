@@ -193,12 +193,12 @@ MUTATIONS = {
 
 
 def content(x, shape, rng):
-    """Integers are valid indices into any axis of the seeds, unless they are wild."""
+    """Integers are valid indices for the seeds, unless they are wild. Those of an int32 vector differ."""
     if x.dtype in FLOATS:
         array = rng.standard_normal(shape)
         array = np.where(rng.random(shape) < 0.3 * x.is_wild, rng.choice(REALS, shape), array)
     else:
-        array = rng.integers(0, 3, shape)
+        array = rng.permutation(shape[0]) if x.dtype == "int32" and len(shape) == 1 else rng.integers(0, 3, shape)
         wild = rng.choice([*WILD, *SIZES, *rng.integers(-(2**63), 2**63, 8)], shape)
         array = np.where(rng.random(shape) < rng.choice([0.1, 1]) * x.is_wild, wild, array)
     return np.asarray(array).astype(NUMPY[x.dtype])
@@ -294,6 +294,14 @@ def call(file, inputs, poison):
         return [x if isinstance(x, np.ndarray) else aten.from_torch(x) for x in model(**inputs)]
 
 
+def repeats_a_slot(case, arrays):
+    """Two tokens for one position of a cache race, as they do in `index_copy_`."""
+    if case.op != "vk.cached_attention":
+        return False
+    slots = np.minimum(arrays[8].astype(np.uint32), arrays[6].shape[2] - 1)
+    return len(set(slots)) < len(slots)
+
+
 def has_reference(case):
     """PyTorch may take for ever over wild numbers, and leaves the results of some ops open."""
     numbers = [part.number if isinstance(part, Given) else part for _, part in parts(case.args)]
@@ -349,7 +357,7 @@ def exercise(case, registry, seed, eager):
         if str(error).startswith(("Overrun", "Missing barrier", "A shader wrote")):
             raise
         return "refused"
-    again = call(file, inputs, 0)
+    again = results if repeats_a_slot(case, arrays) else call(file, inputs, 0)
     assert [x.tobytes() for x in results] == [x.tobytes() for x in again], "a stray read, or an unwritten result"
     return "matched eager" if eager and has_reference(case) and compare_apart(case, arrays, results) else "ran"
 
@@ -386,7 +394,8 @@ def main(options, registry):
         except Exception:
             outcomes["failed"] += 1
             print(f"Run {number}: {case}\n{traceback.format_exc(limit=-2)}", file=sys.stderr, flush=True)
-    print(dict(outcomes))
+        if outcomes.total() % 250 == 0 or outcomes.total() == options.runs:
+            print(dict(outcomes), flush=True)
     return outcomes["failed"] > 0
 
 

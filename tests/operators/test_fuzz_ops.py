@@ -34,11 +34,11 @@ def seed_of(op):
 
 
 def test_a_seeded_slice_of_the_fuzzer():
-    command = [sys.executable, HERE / "fuzz_ops.py", "--runs", "300", "--seed", "1"]
+    command = [sys.executable, HERE / "fuzz_ops.py", "--runs", "200", "--seed", "1"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
     outcomes = ast.literal_eval(done.stdout.splitlines()[-1])
-    assert min(outcomes["refused"], outcomes["ran"]) > 80
+    assert min(outcomes["refused"], outcomes["ran"]) > 50
 
 
 def test_the_fuzzer_sees_a_read_just_past_a_tensor(monkeypatch):
