@@ -295,11 +295,10 @@ def call(file, inputs, poison):
 
 
 def repeats_a_slot(case, arrays):
-    """Two tokens for one position of a cache race, as they do in `index_copy_`."""
+    """Rows with one slot race. vk.cache_slots never gives such slots, but a mutant may."""
     if case.op != "vk.cached_attention":
         return False
-    slots = np.minimum(arrays[8].astype(np.uint32), arrays[6].shape[2] - 1)
-    return len(set(slots)) < len(slots)
+    return len(set(arrays[8])) < len(arrays[8])
 
 
 def has_reference(case):

@@ -13,6 +13,7 @@ USES = {
     "copied view": lambda big, x: F.linear(big.view(8, 20, 160)[:, : x.shape[1]], x.relu().t()),
     "linear": lambda big, x: F.linear(big, x.relu().t()),
     "convolution": lambda big, x: F.conv1d(big[None], x.relu().t()[..., None]),
+    "attention": lambda big, x: F.scaled_dot_product_attention(x.t()[:, :16], big[:, :16].sign(), big[:, :16]),
 }
 
 

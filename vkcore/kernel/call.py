@@ -188,13 +188,15 @@ class Call:
         """Dense `x` as `dtype`, after `norm` if there is one: for kernels that do not apply `call.norm` themselves."""
         if norm is None:
             return self.dense(x, dtype)
-        y = self.empty(x.shape, dtype)
+        y, is_long = self.empty(x.shape, dtype), x.shape[-1] > 1 << 22
         self.dispatch(
             RMS_NORM,
             groups=y.numel and math.prod(x.shape[:-1]),
             reads={"x": self.dense(x), "weight": norm.weight and self.dense(norm.weight.broadcast_to(x.shape[-1:]))},
             writes={"y": y},
             params={"width": x.shape[-1], "eps": float(norm.eps)},
+            constants={"IS_LONG": is_long},
+            fault="this driver cannot loop over a row of {} elements; upgrade it" if is_long else "",
         )
         return y
 

@@ -7,6 +7,7 @@ layout(push_constant) uniform Params { VK_HEADER; uint64_t x; uint64_t weight; u
 CONSTANT int X_TYPE = F32;
 CONSTANT int WEIGHT_TYPE = NONE;
 CONSTANT int Y_TYPE = F32;
+CONSTANT bool IS_LONG = false;
 
 // x, y: dense floats [rows, width]; weight: [width], or none. y = x / sqrt(mean(x^2) + eps) * weight.
 // One workgroup a row.
@@ -31,4 +32,5 @@ void main() {
         float factor = WEIGHT_TYPE == NONE ? 1.0 : load_float(weight, WEIGHT_TYPE, i);
         store_float(y, Y_TYPE, first + i, load_float(x, X_TYPE, first + i) * scale * factor);
     }
+    if (IS_LONG && loops_were_cut()) raise_fault(width);
 }

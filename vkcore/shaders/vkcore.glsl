@@ -144,6 +144,15 @@ void copy_element(uint64_t from, int from_type, uint i, uint64_t to, int to_type
 // Whether an earlier dispatch raised a fault. Only for dispatches declared `guarded`.
 #define has_fault() (U32Ref(vk_status).v != 0u)
 
+// Whether the driver has begun to end this subgroup's loops early, as lavapipe 22 does after 65,535 iterations.
+#define loops_were_cut() vk_loops_were_cut(vk_dispatch)
+
+bool vk_loops_were_cut(uint unknown) {
+    uint rest = unknown | 8u;
+    while (rest > 1u) rest >>= 1;
+    return rest != 1u;
+}
+
 void vk_raise_fault(uint64_t status, uint dispatch, int64_t value) {
     // Counting down lets zero mean no fault while the earliest dispatch still wins.
     if (atomicMax(U32Ref(status).v, ~dispatch) < ~dispatch) AT_64(status, 1) = uint64_t(value);

@@ -12,6 +12,7 @@ MASK_SPANS, CACHE_SLOTS, CACHE_WRITE, ATTEND, ATTEND_MATRIX, ATTEND_ONE = (
 )
 _HEADS_LAST = (0, 2, 1, 3)  # the layout that the output projection wants
 _MAX_SPLITS = 16
+_SHORT_KEYS = 1 << 14  # no driver cuts a loop over this many short
 
 
 def build_spans(call: Call, mask: Tensor) -> Tensor:
@@ -199,15 +200,14 @@ def _matrix_shape(call: Call, q: Tensor) -> tuple[int, int] | None:
 
 def _attend_many(call: Call, q: Tensor, k: Tensor, v: Tensor, common: Part) -> None:
     batch, heads, queries, dim = q.shape
-    size, dtypes = call.features.matrix_size, {q.dtype, k.dtype, v.dtype}
-    is_half = (call.half and "bfloat16" not in dtypes) or dtypes == {"float16"}
+    size, is_half = call.features.matrix_size, all(call.may_halve(x, place) for place, x in enumerate((q, k, v)))
     shape = _matrix_shape(call, q) if size and is_half and dim % size == 0 and dim == v.shape[3] <= 128 else None
     if shape:
         shader, (rows, tile), alignment = ATTEND_MATRIX, shape, 8
         workgroup, constants = rows // size * call.features.subgroup_size, {"MATRIX": size}
     else:
         shader, rows, tile, alignment = ATTEND, 32, 16 if max(dim, v.shape[3]) <= 128 else 4, 4
-        workgroup, constants = 4 * rows, {}
+        workgroup, constants = 4 * rows, {"IS_LONG": k.shape[2] > _SHORT_KEYS}
     tensors = {
         name: x if x.is_aligned(1 if x.shape[3] % 4 else alignment) else call.dense(x)
         for name, x in zip("qkv", (q, k, v), strict=True)
@@ -225,4 +225,5 @@ def _attend_many(call: Call, q: Tensor, k: Tensor, v: Tensor, common: Part) -> N
         params={"queries": queries, **steps},
         constants={"V_DIM": v.shape[3], "ROWS": rows, "TILE": tile, **constants},
         parts=[common],
+        fault="this driver cannot loop over {} keys; upgrade it" if constants.get("IS_LONG") else "",
     )

@@ -74,9 +74,8 @@ def build_linear(call: Call, x: Tensor, packed: Tensor, scales: Tensor, bias: Te
     reads = {"packed": packed, "scales": scales, "bias": bias and call.dense(bias)}
     constants = {"BLOCKS": depth // _BLOCK, "GROUP_BLOCKS": depth // scales.shape[1] // _BLOCK}
     parts = [call.store_with_epilogue()]
-    is_half = call.half or x.dtype == "float16"
     if rows > _FEW_ROWS or depth > _MAX_MATVEC_DEPTH:
-        on_matrix_units = bool(is_half and x.dtype != "bfloat16" and call.features.matrix_size)
+        on_matrix_units = bool(call.features.matrix_size) and call.may_halve(x, 0)
         reads["x"] = call.normalized(
             x, call.norm, "float16" if on_matrix_units else "float32" if call.norm else x.dtype
         )
@@ -85,7 +84,7 @@ def build_linear(call: Call, x: Tensor, packed: Tensor, scales: Tensor, bias: Te
         parts.append(tiling.part)
         params = {}
     else:
-        with_dot = is_half and call.features.integer_dot
+        with_dot = (call.half or x.dtype == "float16") and call.features.integer_dot
         shape = _matvec_shape(call, cols, depth // _BLOCK, bool(call.epilogue and call.epilogue.paired))
         step = shape.lanes * shape.unroll
         room = (call.features.shared_bytes - 1024) // (72 if with_dot else 128) // step

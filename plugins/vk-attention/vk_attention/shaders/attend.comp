@@ -2,6 +2,7 @@
 #include "vkcore.glsl"
 #include "attend_params.glsl"
 
+CONSTANT bool IS_LONG = false;
 // Four lanes share a query, each with every fourth quad of it.
 const uint Q_QUADS = (DIM + 15u) / 16u, V_QUADS = (V_DIM + 15u) / 16u;
 shared vec4 k_tile[TILE * 4u * Q_QUADS], v_tile[TILE * 4u * V_QUADS];
@@ -56,6 +57,7 @@ void main() {
             }
         }
     }
+    if (IS_LONG && loops_were_cut()) raise_fault(keys);
     if (first_query + t / 4u >= queries) return;
     uint first = ((batch * queries + query) * HEADS + head) * V_DIM;
     [[unroll]] for (uint i = 0u; i < V_QUADS; i++) {
