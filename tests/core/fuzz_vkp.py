@@ -100,7 +100,7 @@ def exercise(content):
         if all(math.prod(max(size, 1) for size in shape_of(v)) <= MAX_ELEMENTS for v in program.graph.values()):
             str(program.report)
             stage = "refused at load"
-            with vkcore.load(program, check=True) as model:
+            with vkcore.load(program, check=True, isolate=True) as model:
                 stage = "refused when called"
                 leaves = (2 if v.is_scalar else np.ones(shape_of(v), NUMPY[v.dtype]) for v in program.graph.inputs)
                 model(**assemble(program.signature.parameters, leaves))
