@@ -11,22 +11,23 @@ CONSTANT bool COUNTS_PADDING = false;
 CONSTANT bool TEAM = false;  // a workgroup, not a thread, makes each element
 const uint AHEAD = TEAM ? 4u : 1u;
 
-// A number that orders candidates as PyTorch does: by value and then the earliest, but the last NaN above all.
-uint64_t merit(float value, uint index) {
-    if (is_nan(value)) return 0xFFFFFFFF00000000ul | uint64_t(index);
+// A pair that orders candidates as PyTorch does: by value and then the earliest, but the last NaN above all.
+uvec2 merit(float value, uint index) {
+    if (is_nan(value)) return uvec2(0xFFFFFFFFu, index);
     uint bits = floatBitsToUint(value);
-    uint rank = bits > 0x80000000u ? ~bits : bits | 0x80000000u;
-    return uint64_t(rank) << 32 | uint64_t(~index);
+    return uvec2(bits > 0x80000000u ? ~bits : bits | 0x80000000u, ~index);
 }
 
-shared uint64_t merits[TEAM ? 256u : 1u];
+uvec2 better(uvec2 a, uvec2 b) { return b.x > a.x || (b.x == a.x && b.y > a.y) ? b : a; }
 
-uint64_t group_best(uint64_t own) {
+shared uvec2 merits[TEAM ? 256u : 1u];
+
+uvec2 group_best(uvec2 own) {
     uint t = gl_LocalInvocationID.x;
     merits[t] = own;
     for (uint span = WORKGROUP / 2u; span > 0u; span /= 2u) {
         barrier();
-        if (t < span) merits[t] = max(merits[t], merits[t + span]);
+        if (t < span) merits[t] = better(merits[t], merits[t + span]);
     }
     barrier();
     return merits[0];
@@ -54,7 +55,7 @@ void main() {
     }
 
     uvec3 inverse = reciprocal(span);
-    uint64_t best = 0ul;
+    uvec2 best = uvec2(0u);
     float sum = 0.0;
     uint stride = TEAM ? WORKGROUP : 1u;
     for (uint start = TEAM ? gl_LocalInvocationID.x : 0u; start < volume(span); start += stride * AHEAD) {
@@ -63,7 +64,7 @@ void main() {
             if (tap >= volume(span)) continue;
             uvec3 source = first + unflatten(tap, span, inverse).xyz * DILATION;
             float value = load_at(place, source);
-            if (MAXIMUM) best = max(best, merit(value, flat_index(source, INPUT_SIZE)));
+            if (MAXIMUM) best = better(best, merit(value, flat_index(source, INPUT_SIZE)));
             else sum += value;
         }
     }
@@ -72,10 +73,10 @@ void main() {
     if (TEAM && gl_LocalInvocationID.x != 0u) return;
 
     if (MAXIMUM) {
-        uint rank = uint(best >> 32), index = rank == 0xFFFFFFFFu ? uint(best) : ~uint(best);
-        float value = best == 0ul ? -INFINITY : uintBitsToFloat(rank >= 0x80000000u ? rank & 0x7FFFFFFFu : ~rank);
+        uint rank = best.x, index = rank == 0xFFFFFFFFu ? best.y : ~best.y;
+        float value = rank == 0u ? -INFINITY : uintBitsToFloat(rank >= 0x80000000u ? rank & 0x7FFFFFFFu : ~rank);
         store_float(y, Y_TYPE, i, value);
-        if (INDICES_TYPE != NONE) store_int(indices, I64, i, int64_t(best == 0ul ? flat_index(first, INPUT_SIZE) : index));
+        if (INDICES_TYPE != NONE) store_int(indices, I64, i, int64_t(rank == 0u ? flat_index(first, INPUT_SIZE) : index));
     } else {
         vec3 counted = vec3(COUNTS_PADDING ? padded_span : span);
         store_float(y, Y_TYPE, i, sum / (divisor != 0.0 ? divisor : counted.x * counted.y * counted.z));
