@@ -157,3 +157,10 @@ def test_profile_makes_up_only_the_inputs_left_out(cli, program, x):
         return sum(timing["bytes"] for timing in json.loads(cli("profile", program, *inputs, "--json").out))
 
     assert moved("x.npy") > moved() > 0
+
+
+def test_a_name_in_a_file_cannot_steer_the_terminal_through_an_error(cli):
+    program = vkcore.compile(module_of(torch.sin), (torch.ones(1),), plugins=[])
+    program.graph.nodes[0].op = "aten.\x1b[2J"
+    program.save("odd.vkp")
+    assert "no op aten.\ufffd[2J" in cli("profile", "odd.vkp").refusal()

@@ -11,6 +11,7 @@ from vkcore.cli.authoring import build_shaders, new_plugin
 from vkcore.cli.compiling import compile_model
 from vkcore.cli.inspecting import inspect
 from vkcore.cli.listings import devices, plugins
+from vkcore.cli.output import printable
 from vkcore.cli.profiling import profile
 from vkcore.cli.running import run
 from vkcore.errors import VkcoreError
@@ -56,7 +57,7 @@ def main(args: Sequence[str] | None = None) -> None:
 
 
 def _fail(message: str) -> None:
-    print(f"error: {message}", file=sys.stderr)
+    print(f"error: {printable(message)}", file=sys.stderr)
     sys.exit(1)
 
 
