@@ -28,10 +28,6 @@ def on_cpu(tmp_path):
     return save
 
 
-def sine(x):
-    return x.sin()
-
-
 def divide(a, b):
     return a.div(b, rounding_mode="trunc")
 
@@ -79,7 +75,7 @@ def test_random_ops_follow_this_process_s_generator(on_cpu):
 
 
 def test_two_models_at_once_and_a_worker_that_was_killed(on_cpu):
-    path, inputs = on_cpu(sine, torch.ones(3)), list(torch.randn(40, 3))
+    path, inputs = on_cpu(torch.sin, torch.ones(3)), list(torch.randn(40, 3))
     with vkcore.load(path) as first, vkcore.load(path) as second, ThreadPoolExecutor(2) as pool:
         isolation._idle[-1].stop()
         results = pool.map(lambda model: [model(x) for x in inputs], (first, second))
@@ -105,13 +101,13 @@ def test_ctrl_c_stops_a_long_op(on_cpu):
 
 
 def test_without_an_interpreter_the_error_names_the_cure(on_cpu, monkeypatch):
-    path = on_cpu(sine, x := torch.ones(3))
+    path = on_cpu(torch.sin, x := torch.ones(3))
     monkeypatch.setattr(isolation, "_idle", [])
     monkeypatch.setattr(sys, "executable", str(path.with_name("absent")))
     with pytest.raises(VkcoreError, match="isolate=False"):
         vkcore.load(path)
     assert_same(vkcore.load(path, isolate=False)(x), x.sin())
-    assert_same(vkcore.load(vkcore.compile(module_of(sine), (x,), plugins=[]))(x), x.sin())
+    assert_same(vkcore.load(vkcore.compile(module_of(torch.sin), (x,), plugins=[]))(x), x.sin())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
@@ -128,4 +124,4 @@ def test_a_forked_child_has_its_own_worker_and_none_outlives_its_parent(python, 
         os._exit(0)
     """
     # The workers share the script's stderr, so this returns only once they have ended too.
-    assert len(set(python(script, on_cpu(sine, torch.ones(3))).split())) == 2
+    assert len(set(python(script, on_cpu(torch.sin, torch.ones(3))).split())) == 2

@@ -1,6 +1,7 @@
 """Comparison with eager PyTorch."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import product
 from typing import Any
@@ -17,7 +18,9 @@ _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
 def module_of(function: Callable[..., Any]) -> torch.nn.Module:
     """A module whose forward is `function`, with the same parameters."""
-    return type("Function", (torch.nn.Module,), {"forward": staticmethod(function)})()
+    # Export asks for a signature, which a built-in such as torch.sin lacks.
+    forward = (lambda *args: function(*args)) if inspect.isbuiltin(function) else function
+    return type("Function", (torch.nn.Module,), {"forward": staticmethod(forward)})()
 
 
 def as_module(model: torch.nn.Module | Callable[..., Any]) -> torch.nn.Module:
