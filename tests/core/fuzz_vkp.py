@@ -112,6 +112,12 @@ def exercise(content):
     outcomes[stage] += 1
 
 
+def peak_mib():
+    if sys.platform == "linux":  # there ru_maxrss starts at the peak of the parent, such as pytest
+        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) >> 10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 20
+
+
 def run_seeded(seeds, runs, seed):
     for number in range(runs):
         rng = random.Random(f"{seed}:{number}")
@@ -122,8 +128,7 @@ def run_seeded(seeds, runs, seed):
         except Exception as error:
             error.add_note(f"In run {number} of seed {seed}.")
             raise
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> (20 if sys.platform == "darwin" else 10)
-    assert peak < MAX_MIB, f"it took {peak} MiB"
+    assert peak_mib() < MAX_MIB, f"it took {peak_mib()} MiB"
     print(dict(outcomes))
 
 
