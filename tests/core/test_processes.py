@@ -188,7 +188,10 @@ def test_exiting_with_a_call_in_flight(python, slow_file, size):
 
 def test_threads_that_outlast_the_main_one(python, saved):
     script = """
-        import threading
+        import atexit, threading, time
+
+        atexit.register(time.sleep, 0.2)  # runs after vkcore's handler, while the daemon goes on
+        sys.stderr = sys.stdout
 
         def keep_calling(model):
             while True:

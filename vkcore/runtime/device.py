@@ -11,7 +11,6 @@ import threading
 import time
 from typing import Any
 
-from vkcore.errors import VkcoreError
 from vkcore.runtime import vk
 from vkcore.runtime.physical import FEATURES, PhysicalDevice, choose_device
 from vkcore.runtime.pipelines import Pipelines
@@ -74,7 +73,7 @@ class Device:
         try:
             with self.lock:
                 if self._exiting_thread not in (None, threading.get_ident()):
-                    raise VkcoreError("Python is exiting. Join the threads that call models before it does.")
+                    raise SystemExit  # ends a daemon thread quietly: a traceback printed this late can abort Python
                 vk.call_noting(results, "vkQueueSubmit", self._queue, 1, info, fence)
         except vk.VulkanError as error:
             self._note(error)
