@@ -138,3 +138,19 @@ def test_int32_indices_are_checked_too():
         for index in (7, -1):
             with pytest.raises(vkcore.VkcoreError, match=f"index {index} is out of range"):
                 model(torch.tensor([0, index], dtype=torch.int32))
+
+
+class ConstantInput(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(64, 8)
+        self.register_buffer("big", torch.randn(20, 64) * 1e5)
+
+    def forward(self, x):
+        return self.layer(self.big[: x.shape[0]]) + x
+
+
+def test_a_constant_input_above_the_largest_half():
+    sizes = ({0: Dim("rows", min=2, max=16)},)
+    program = check(ConstantInput(), (torch.randn(9, 8),), dynamic_shapes=sizes, precision="fp16")
+    assert program.report.ops["vk.linear4bit"] == 1
