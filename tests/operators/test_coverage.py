@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from vkcore.compiler.decompositions import table_for
+from vkcore.compiler.capture.decompositions import table_for
 from vkcore.program import aten
 from vkcore.registry import selection
 from vkcore.testing import assert_matches_eager

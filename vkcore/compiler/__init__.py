@@ -48,8 +48,8 @@ def compile(
         raise VkcoreError("Compiling needs PyTorch. Install torch 2.11 or later.") from error
     # Tracing patches PyTorch's globals, so threads take turns. A lock of our own could deadlock with torch.compile's.
     with compile_lock:
+        from vkcore.compiler.capture.tracing import trace
         from vkcore.compiler.pipeline import build_program
-        from vkcore.compiler.tracing import trace
 
         traced = trace(model, args, kwargs, dynamic_shapes, registry)
         return build_program(traced, registry, precision, fallback, registry.options | options)

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from vkcore.compiler.canonical import canonicalize
-from vkcore.compiler.derived_bounds import drop_derived_bounds
-from vkcore.compiler.guards import add_guards
-from vkcore.compiler.importing import import_program
-from vkcore.compiler.partitioning import partition
-from vkcore.compiler.patterns import apply_patterns
+from vkcore.compiler.capture.tracing import Traced
+from vkcore.compiler.importer.derived_bounds import drop_derived_bounds
+from vkcore.compiler.importer.guards import add_guards
+from vkcore.compiler.importer.importer import import_program
+from vkcore.compiler.partitioner import partition
+from vkcore.compiler.patterns.search import apply_patterns
 from vkcore.compiler.precision import store_as_half
 from vkcore.compiler.snapshot import snapshot_data
-from vkcore.compiler.tracing import Traced
 from vkcore.errors import VkcoreError, first_line
 from vkcore.program.graph import Graph
 from vkcore.program.program import PluginUse, Program

@@ -12,8 +12,8 @@ from types import ModuleType
 import importlib_metadata
 
 import vkcore
-from vkcore.compiler.decompositions import table_for
-from vkcore.compiler.patterns import apply_patterns
+from vkcore.compiler.capture.decompositions import table_for
+from vkcore.compiler.patterns.search import apply_patterns
 from vkcore.errors import VkcoreError
 from vkcore.kernel import glsl
 from vkcore.program.graph import Graph

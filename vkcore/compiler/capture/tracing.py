@@ -19,8 +19,8 @@ from torch.export.graph_signature import InputKind
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
-from vkcore.compiler import attributes, branches
-from vkcore.compiler.decompositions import table_for
+from vkcore.compiler.capture import attributes, branches
+from vkcore.compiler.capture.decompositions import table_for
 from vkcore.errors import VkcoreError, first_line
 from vkcore.registry.registry import Registry
 

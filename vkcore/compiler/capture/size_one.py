@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from vkcore.compiler.branches import squeezed_axes
+from vkcore.compiler.capture.branches import squeezed_axes
 
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 2e-2  # of the largest value
 

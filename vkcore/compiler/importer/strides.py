@@ -17,7 +17,7 @@ from vkcore.program.arrays import from_torch
 from vkcore.program.graph import Value
 
 if TYPE_CHECKING:
-    from vkcore.compiler.importing import Importer
+    from vkcore.compiler.importer.importer import Importer
 
 AS_STRIDED, AS_STRIDED_SCATTER = "aten.as_strided.default", "aten.as_strided_scatter.default"
 _CURE = "Call .contiguous() first, or use unfold, diagonal or indexing."

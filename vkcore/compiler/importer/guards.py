@@ -7,10 +7,10 @@ import sympy
 import torch
 from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 
-from vkcore.compiler.branches import is_known_shortcut
-from vkcore.compiler.size_one import agrees_at_one
-from vkcore.compiler.sizes import Sizes
-from vkcore.compiler.tracing import Traced
+from vkcore.compiler.capture.branches import is_known_shortcut
+from vkcore.compiler.capture.size_one import agrees_at_one
+from vkcore.compiler.capture.tracing import Traced
+from vkcore.compiler.importer.sizes import Sizes
 from vkcore.program.graph import Graph, Node, Value
 from vkcore.program.signature import Signature
 

@@ -8,8 +8,8 @@ from typing import Any
 import sympy
 import torch
 
-from vkcore.compiler.sizes import Sizes
-from vkcore.compiler.tracing import Traced
+from vkcore.compiler.capture.tracing import Traced
+from vkcore.compiler.importer.sizes import Sizes
 from vkcore.errors import VkcoreError
 from vkcore.program.graph import Graph, Value
 from vkcore.program.signature import Binding, Signature, Symbol, Tree

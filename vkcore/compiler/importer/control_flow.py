@@ -11,7 +11,7 @@ from vkcore.program.dtypes import INTEGERS
 from vkcore.program.graph import Dim, Node, Value, map_values
 
 if TYPE_CHECKING:
-    from vkcore.compiler.importing import Importer
+    from vkcore.compiler.importer.importer import Importer
 
 _WHERE, _SCALAR = "aten.where.self", "aten.scalar_tensor.default"
 _DIVISIONS = ("aten.div.", "aten.remainder.", "aten.fmod.")

@@ -10,8 +10,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vkcore.compiler.canonical import canonicalize
-from vkcore.compiler.decompositions import Table
-from vkcore.compiler.importing import schema_args
+from vkcore.compiler.capture.decompositions import Table
+from vkcore.compiler.importer.importer import schema_args
 from vkcore.program.arrays import dtype_name, from_torch
 from vkcore.program.graph import Graph, Node, Value
 

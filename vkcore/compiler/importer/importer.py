@@ -10,10 +10,10 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from vkcore.compiler import control_flow, strides
-from vkcore.compiler.signatures import make_signature
-from vkcore.compiler.sizes import Sizes
-from vkcore.compiler.tracing import Traced
+from vkcore.compiler.capture.tracing import Traced
+from vkcore.compiler.importer import control_flow, strides
+from vkcore.compiler.importer.signatures import make_signature
+from vkcore.compiler.importer.sizes import Sizes
 from vkcore.errors import VkcoreError
 from vkcore.program import aten
 from vkcore.program.arrays import dtype_name, from_torch

@@ -11,7 +11,7 @@ import torch
 import xxhash
 
 import vkcore
-from vkcore.compiler.dynamo_views import example_of, keeping_aliases
+from vkcore.dynamo.views import example_of, keeping_aliases
 from vkcore.errors import VkcoreError
 from vkcore.program.arrays import byte_chunks, from_torch
 

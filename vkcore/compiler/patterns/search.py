@@ -10,10 +10,10 @@ from itertools import islice
 from typing import Any
 
 from vkcore.compiler.canonical import CAST, RESHAPES
-from vkcore.compiler.decompositions import Table, table_for
-from vkcore.compiler.matching import Matcher
-from vkcore.compiler.pattern_tracing import TensorType, trace_pattern
-from vkcore.compiler.sizes import PROBES, Sizes
+from vkcore.compiler.capture.decompositions import Table, table_for
+from vkcore.compiler.importer.sizes import PROBES, Sizes
+from vkcore.compiler.patterns.matcher import Matcher
+from vkcore.compiler.patterns.tracing import TensorType, trace_pattern
 from vkcore.errors import VkcoreError, first_line
 from vkcore.program.dtypes import FLOATS
 from vkcore.program.graph import Graph, Node, Value

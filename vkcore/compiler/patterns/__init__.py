@@ -1,0 +1,1 @@
+"""Traces the patterns that plugins give, finds them in a graph, and replaces them."""
