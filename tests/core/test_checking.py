@@ -8,8 +8,9 @@ import torch
 
 import vkcore
 from vkcore.plugin import OpImpl, ResizeFn, hookimpl
-from vkcore.runtime import arena, checking, plan
-from vkcore.runtime.commands import Commands
+from vkcore.runtime import checking
+from vkcore.runtime.planning import arena, plan
+from vkcore.runtime.vulkan.commands import Commands
 from vkcore.testing import isolated_registry
 
 

@@ -9,7 +9,7 @@ import torch
 
 import vkcore
 from vkcore import VkcoreError
-from vkcore.runtime import device, physical, vk
+from vkcore.runtime.vulkan import device, physical, vk
 from vkcore.testing import assert_matches_eager, assert_same, module_of
 
 pytestmark = pytest.mark.usefixtures("basic_plugins")

@@ -13,7 +13,7 @@ import torch
 import vkcore
 from vkcore import VkcoreError
 from vkcore.program import container
-from vkcore.runtime import isolation
+from vkcore.runtime.cpu import isolation
 from vkcore.testing import assert_same, module_of
 
 LOWEST = torch.tensor([-(2**63)])
@@ -114,7 +114,7 @@ def test_without_an_interpreter_the_error_names_the_cure(on_cpu, monkeypatch):
 def test_a_forked_child_has_its_own_worker_and_none_outlives_its_parent(python, on_cpu):
     script = """
         model, x = vkcore.load(sys.argv[1]), np.zeros(3, np.float32)
-        from vkcore.runtime import isolation
+        from vkcore.runtime.cpu import isolation
 
         is_child = not os.fork()
         assert all(np.allclose(model(x + n + is_child), np.sin(x + n + is_child)) for n in range(50))

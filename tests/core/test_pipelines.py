@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import vkcore
-from vkcore.runtime import device, pipelines
+from vkcore.runtime.vulkan import device, pipelines
 from vkcore.testing import assert_matches_eager, assert_same, module_of
 
 pytestmark = pytest.mark.usefixtures("basic_plugins")

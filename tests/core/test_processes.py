@@ -212,7 +212,7 @@ def test_threads_that_outlast_the_main_one(python, saved):
 def test_ctrl_c_stops_a_long_run(python, slow_file):
     script = """
         import signal
-        from vkcore.runtime.physical import choose_device
+        from vkcore.runtime.vulkan.physical import choose_device
 
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start by ignoring it
         size = 2048 if choose_device(None).kind == "software" else 12288
@@ -229,7 +229,7 @@ def test_ctrl_c_stops_a_long_run(python, slow_file):
 
 
 LEAKS = """
-    from vkcore.runtime.device import open_device
+    from vkcore.runtime.vulkan.device import open_device
 
     def held():
         pages = int(open("/proc/self/statm").read().split()[1])

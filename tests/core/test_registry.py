@@ -136,6 +136,6 @@ def test_a_bad_plugin_stops_only_what_needs_it(monkeypatch):
 
 
 def test_all_absent_plugins_are_listed_before_the_gpu_is_touched(program, monkeypatch):
-    monkeypatch.setattr("vkcore.runtime.device.open_device", None)
+    monkeypatch.setattr("vkcore.runtime.vulkan.device.open_device", None)
     with isolated_registry(), pytest.raises(VkcoreError, match=r"not installed: .*vk-aten, vk-prepack"):
         vkcore.load(program)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from vkcore import VkcoreError
-from vkcore.runtime.physical import choose_device
+from vkcore.runtime.vulkan.physical import choose_device
 from vkcore.testing import assert_matches_eager
 
 

@@ -13,7 +13,7 @@ from vkcore.errors import VkcoreError
 
 if TYPE_CHECKING:
     from vkcore.registry.discovery import Plugin
-    from vkcore.runtime.physical import PhysicalDevice
+    from vkcore.runtime.vulkan.physical import PhysicalDevice
 
 _NAMES_SHOWN = 4
 
@@ -91,7 +91,7 @@ def _summary(adds: dict[str, list[str]]) -> str:
 
 def devices(as_json: Json = False) -> None:
     """List the Vulkan devices, with their features and memory."""
-    from vkcore.runtime import physical, vk
+    from vkcore.runtime.vulkan import physical, vk
 
     found = physical.list_devices()
     if not found:

@@ -14,12 +14,12 @@ from vkcore.kernel.dispatch import Dispatch
 from vkcore.kernel.tensor import Storage, Tensor
 from vkcore.program.arrays import CHUNK_BYTES
 from vkcore.program.report import describe
-from vkcore.runtime.commands import Commands
 from vkcore.runtime.executor import Executor, Slot
-from vkcore.runtime.memory import Buffer, aligned
-from vkcore.runtime.plan import Plan, Recording
+from vkcore.runtime.planning.plan import Plan, Recording
+from vkcore.runtime.planning.schedule import Access, accesses
 from vkcore.runtime.resident import POISON
-from vkcore.runtime.schedule import Access, accesses
+from vkcore.runtime.vulkan.commands import Commands
+from vkcore.runtime.vulkan.memory import Buffer, aligned
 
 GUARD_BYTES = 256
 SMALL_BYTES = 1 << 19  # a model within this has all its memory compared after every dispatch

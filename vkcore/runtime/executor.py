@@ -15,12 +15,12 @@ from vkcore.errors import VkcoreError
 from vkcore.kernel.tensor import Storage, Tensor
 from vkcore.program.dtypes import NUMPY
 from vkcore.program.graph import Value
-from vkcore.runtime.commands import Fence
-from vkcore.runtime.lowering import lower
-from vkcore.runtime.memory import Buffer, require_room
-from vkcore.runtime.partition import Partition
-from vkcore.runtime.plan import Plan, Recording
+from vkcore.runtime.planning.lowering import lower
+from vkcore.runtime.planning.partition import Partition
+from vkcore.runtime.planning.plan import Plan, Recording
 from vkcore.runtime.resident import Resident
+from vkcore.runtime.vulkan.commands import Fence
+from vkcore.runtime.vulkan.memory import Buffer, require_room
 
 _PLANS_KEPT = 32  # for each partition
 _CLOSING_SLICES = 5  # how long closing waits for the device before it leaves the rest to a thread

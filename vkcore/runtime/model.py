@@ -19,8 +19,8 @@ from vkcore.program.graph import Value
 from vkcore.program.program import Program
 from vkcore.registry import selection
 from vkcore.runtime.arguments import assemble, bind, check_writable, is_torch_tensor, write_back
-from vkcore.runtime.host import HostStep
-from vkcore.runtime.partition import Partition, choose_kernel, split
+from vkcore.runtime.cpu.host import HostStep
+from vkcore.runtime.planning.partition import Partition, choose_kernel, split
 
 if TYPE_CHECKING:
     from vkcore.runtime.executor import Executor, Flight
@@ -93,7 +93,7 @@ class Model:
         kernels = {}
         if len(steps) < len(nodes):
             # Imported here: a program with no GPU partition needs no Vulkan loader.
-            from vkcore.runtime.device import open_device
+            from vkcore.runtime.vulkan.device import open_device
 
             opened = open_device(device)
             features = opened.physical.visible_features()

@@ -12,11 +12,11 @@ import numpy as np
 
 from vkcore.errors import VkcoreError
 from vkcore.kernel.dispatch import Dispatch
-from vkcore.runtime import vk
-from vkcore.runtime.commands import Commands
 from vkcore.runtime.executor import Executor, Slot
-from vkcore.runtime.plan import Plan, Recording
-from vkcore.runtime.vk import ffi, lib
+from vkcore.runtime.planning.plan import Plan, Recording
+from vkcore.runtime.vulkan import vk
+from vkcore.runtime.vulkan.commands import Commands
+from vkcore.runtime.vulkan.vk import ffi, lib
 
 if TYPE_CHECKING:
     from vkcore.runtime.model import Model

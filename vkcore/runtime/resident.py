@@ -16,10 +16,10 @@ from vkcore.kernel.tensor import Storage, Tensor
 from vkcore.program.arrays import byte_chunks, is_filled
 from vkcore.program.dtypes import ITEMSIZE, NAMES, NUMPY
 from vkcore.program.graph import Value
-from vkcore.runtime.device import Device
-from vkcore.runtime.memory import Buffer, aligned, require_room
-from vkcore.runtime.partition import Kernel, Partition
-from vkcore.runtime.transfer import Transfer
+from vkcore.runtime.planning.partition import Kernel, Partition
+from vkcore.runtime.vulkan.device import Device
+from vkcore.runtime.vulkan.memory import Buffer, aligned, require_room
+from vkcore.runtime.vulkan.transfer import Transfer
 
 POISON = 0xFFFFFFFF  # NaN in every float type
 _BLOCK_BYTES = 1 << 30

@@ -25,7 +25,7 @@ from vkcore.registry.discovery import Plugin
 from vkcore.registry.records import PHASES, Pass
 from vkcore.registry.registry import Registry
 from vkcore.runtime.arguments import assemble, bind
-from vkcore.runtime.host import HostStep
+from vkcore.runtime.cpu.host import HostStep
 from vkcore.testing.comparison import as_module, assert_same, tolerance_for
 
 _RECORDER = "first-departure"

@@ -14,7 +14,7 @@ from typing import Any
 
 from vkcore.errors import VkcoreError, first_line
 from vkcore.program import aten
-from vkcore.runtime import worker
+from vkcore.runtime.cpu import worker
 
 _idle: list[_Worker] = []  # shared by all models, since one takes seconds to start
 _generator_lock = threading.Lock()  # so that two threads never draw the same random numbers

@@ -10,8 +10,8 @@ from typing import Any
 
 from vkcore.errors import VkcoreError
 from vkcore.kernel.features import Features
-from vkcore.runtime import vk
-from vkcore.runtime.vk import ffi, lib
+from vkcore.runtime.vulkan import vk
+from vkcore.runtime.vulkan.vk import ffi, lib
 
 _KINDS = ("other", "integrated", "discrete", "virtual", "software")  # by VkPhysicalDeviceType
 _PREFERENCE = ("discrete", "integrated", "virtual", "other", "software")

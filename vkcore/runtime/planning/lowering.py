@@ -13,7 +13,7 @@ from vkcore.kernel.dispatch import Dispatch
 from vkcore.kernel.resize import blamed_on, output_shapes
 from vkcore.kernel.tensor import Storage, Tensor
 from vkcore.program.graph import Value, map_values
-from vkcore.runtime.partition import Kernel, Partition
+from vkcore.runtime.planning.partition import Kernel, Partition
 
 if TYPE_CHECKING:
     from vkcore.runtime.resident import Resident

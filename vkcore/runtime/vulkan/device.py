@@ -11,10 +11,10 @@ import threading
 import time
 from typing import Any
 
-from vkcore.runtime import vk
-from vkcore.runtime.physical import FEATURES, PhysicalDevice, choose_device
-from vkcore.runtime.pipelines import Pipelines
-from vkcore.runtime.vk import ffi, lib
+from vkcore.runtime.vulkan import vk
+from vkcore.runtime.vulkan.physical import FEATURES, PhysicalDevice, choose_device
+from vkcore.runtime.vulkan.pipelines import Pipelines
+from vkcore.runtime.vulkan.vk import ffi, lib
 
 _WAIT_SLICE_NS = 50_000_000  # Python handles Ctrl-C only between waits
 _POLL_SECONDS = 0.01  # waking from a driver's sleep takes about 0.2 ms, which only a longer run can spare

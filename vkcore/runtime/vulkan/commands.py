@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import math
 
-from vkcore.runtime import vk
-from vkcore.runtime.device import Device
-from vkcore.runtime.pipelines import Pipeline
-from vkcore.runtime.vk import ffi, lib
+from vkcore.runtime.vulkan import vk
+from vkcore.runtime.vulkan.device import Device
+from vkcore.runtime.vulkan.pipelines import Pipeline
+from vkcore.runtime.vulkan.vk import ffi, lib
 
 _COMPUTE, _TRANSFER = lib.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, lib.VK_PIPELINE_STAGE_TRANSFER_BIT
 _SHADER_ACCESS = lib.VK_ACCESS_SHADER_READ_BIT | lib.VK_ACCESS_SHADER_WRITE_BIT

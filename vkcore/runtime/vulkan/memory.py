@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from vkcore.errors import VkcoreError
-from vkcore.runtime import vk
-from vkcore.runtime.device import Device
-from vkcore.runtime.vk import ffi, lib
+from vkcore.runtime.vulkan import vk
+from vkcore.runtime.vulkan.device import Device
+from vkcore.runtime.vulkan.vk import ffi, lib
 
 ALIGNMENT = 256
 _LOCAL, _CACHED = lib.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, lib.VK_MEMORY_PROPERTY_HOST_CACHED_BIT

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from vkcore.runtime import vk
-from vkcore.runtime.commands import Commands, Fence
-from vkcore.runtime.device import Device
-from vkcore.runtime.memory import Buffer, aligned
-from vkcore.runtime.vk import lib
+from vkcore.runtime.vulkan import vk
+from vkcore.runtime.vulkan.commands import Commands, Fence
+from vkcore.runtime.vulkan.device import Device
+from vkcore.runtime.vulkan.memory import Buffer, aligned
+from vkcore.runtime.vulkan.vk import lib
 
 _MAX_STAGING = 32 << 20
 

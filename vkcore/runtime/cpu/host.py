@@ -103,7 +103,7 @@ def _fallback(node: Node, isolate: bool) -> Callable[..., Any]:
     if reason := aten.impurity(op):
         raise VkcoreError(f"The program holds {node.op}, which is refused: {reason}.")
     if isolate and aten.is_built_in(op):  # the user's own ops are trusted, and exist only in this process
-        from vkcore.runtime import isolation
+        from vkcore.runtime.cpu import isolation
 
         isolation.prepare()
         return lambda *args: isolation.run(node.op, op, args)

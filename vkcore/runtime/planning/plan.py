@@ -10,12 +10,12 @@ import numpy as np
 from vkcore.kernel.dispatch import Dispatch
 from vkcore.kernel.tensor import Storage, Tensor
 from vkcore.program.report import describe
-from vkcore.runtime import arena
-from vkcore.runtime.commands import Commands
-from vkcore.runtime.lowering import Lowered
-from vkcore.runtime.memory import Buffer, aligned
+from vkcore.runtime.planning import arena
+from vkcore.runtime.planning.lowering import Lowered
+from vkcore.runtime.planning.schedule import schedule
 from vkcore.runtime.resident import Resident
-from vkcore.runtime.schedule import schedule
+from vkcore.runtime.vulkan.commands import Commands
+from vkcore.runtime.vulkan.memory import Buffer, aligned
 
 Locate = Callable[[Storage], tuple[Buffer, int]]
 

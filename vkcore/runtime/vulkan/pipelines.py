@@ -16,10 +16,10 @@ import xxhash
 from vkcore.files import atomic_write, cache_folder
 from vkcore.kernel.dispatch import Dispatch
 from vkcore.kernel.shader import MAX_PUSH_BYTES
-from vkcore.runtime import vk
-from vkcore.runtime.physical import PhysicalDevice
-from vkcore.runtime.pruning import prune
-from vkcore.runtime.vk import ffi, lib
+from vkcore.runtime.vulkan import vk
+from vkcore.runtime.vulkan.physical import PhysicalDevice
+from vkcore.runtime.vulkan.pruning import prune
+from vkcore.runtime.vulkan.vk import ffi, lib
 
 _MAX_CACHE_BYTES = 64 << 20  # past this the cache starts afresh, so that reading it stays quick
 _KEPT = 1024  # pipelines, besides those that recordings hold

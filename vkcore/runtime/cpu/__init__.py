@@ -1,0 +1,1 @@
+"""Runs the ops that are not on the GPU, in this process or in an isolated worker."""
