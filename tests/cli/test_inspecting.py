@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import vkcore
-from vkcore.cli import layout
-from vkcore.cli.folding import fold
+from vkcore.cli.viewer import layout
+from vkcore.cli.viewer.folding import fold
 from vkcore.program.graph import Node, Value
 
 MARKUP = "<img src=x>[bold]&"

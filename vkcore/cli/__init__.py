@@ -8,12 +8,12 @@ import typer
 
 from vkcore.cli import extensions
 from vkcore.cli.authoring import build_shaders, new_plugin
-from vkcore.cli.compiling import compile_model
-from vkcore.cli.inspecting import inspect
+from vkcore.cli.compile import compile_model
+from vkcore.cli.inspect import inspect
 from vkcore.cli.listings import devices, plugins
 from vkcore.cli.output import printable
-from vkcore.cli.profiling import profile
-from vkcore.cli.running import run
+from vkcore.cli.profile import profile
+from vkcore.cli.run import run
 from vkcore.errors import VkcoreError
 
 _COMMANDS: dict[str, extensions.Command] = {

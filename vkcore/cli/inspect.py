@@ -19,7 +19,8 @@ def inspect(
     device: Device = None,
 ) -> None:
     """Show what a .vkp file takes, runs where, and why."""
-    from vkcore.cli import page, summary, tensors
+    from vkcore.cli import summary, tensors
+    from vkcore.cli.viewer import page
     from vkcore.program import container
 
     program = container.read(path)

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from html import escape
 
-from vkcore.cli import layout, tensors
-from vkcore.cli.folding import Fold, fold
+from vkcore.cli import tensors
 from vkcore.cli.summary import label
+from vkcore.cli.viewer import layout
+from vkcore.cli.viewer.folding import Fold, fold
 from vkcore.program.graph import Node, Value
 from vkcore.program.program import Program
 from vkcore.program.report import describe_type, is_cpu_op

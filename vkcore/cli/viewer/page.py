@@ -2,8 +2,8 @@
 
 from html import escape
 
-from vkcore.cli.picture import draw
 from vkcore.cli.summary import Section, headline
+from vkcore.cli.viewer.picture import draw
 from vkcore.program.program import Program
 
 _STYLE = """

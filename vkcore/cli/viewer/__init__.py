@@ -1,0 +1,1 @@
+"""The page that `vkcore inspect --html` writes."""
