@@ -6,25 +6,19 @@ from typing import Annotated
 
 import typer
 
-from vkcore.cli import extensions
-from vkcore.cli.authoring import build_shaders, new_plugin
-from vkcore.cli.compile import compile_model
-from vkcore.cli.inspect import inspect
-from vkcore.cli.listings import devices, plugins
+from vkcore.cli import build_shaders, compile, devices, extensions, inspect, new_plugin, plugins, profile, run
 from vkcore.cli.output import printable
-from vkcore.cli.profile import profile
-from vkcore.cli.run import run
 from vkcore.errors import VkcoreError
 
 _COMMANDS: dict[str, extensions.Command] = {
-    "compile": compile_model,
-    "run": run,
-    "inspect": inspect,
-    "profile": profile,
-    "devices": devices,
-    "plugins": plugins,
-    "new-plugin": new_plugin,
-    "build-shaders": build_shaders,
+    "compile": compile.compile_model,
+    "run": run.run,
+    "inspect": inspect.inspect,
+    "profile": profile.profile,
+    "devices": devices.devices,
+    "plugins": plugins.plugins,
+    "new-plugin": new_plugin.new_plugin,
+    "build-shaders": build_shaders.build_shaders,
 }
 
 
