@@ -29,6 +29,8 @@ def test_sdist_builds_a_whole_wheel(project, tmp_path, monkeypatch):
 
     sources = [path for path in package.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
     assert {path.relative_to(project).as_posix() for path in [*sources, package / "py.typed"]} <= names
+    if project == ROOT:
+        assert {f"vkcore/shaders/{path.name}" for path in (ROOT / "shaders").iterdir()} <= names
     assert metadata["License-Expression"] == "MIT" and metadata.get_payload().strip()
     always = [line for line in metadata.get_all("Requires-Dist") if "extra ==" not in line]
     assert not [line for line in always if line.startswith(("torch", "vkcore[compile]"))]

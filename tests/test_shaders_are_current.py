@@ -3,7 +3,7 @@ from pathlib import Path
 from vkcore.kernel import glsl
 
 ROOT = Path(__file__).parent.parent
-FOLDERS = [ROOT / name for name in ("vkcore", "plugins", "examples")]
+FOLDERS = [ROOT / name for name in ("shaders", "vkcore", "plugins", "examples")]
 
 
 def test_spirv_was_built_from_todays_sources():

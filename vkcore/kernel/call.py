@@ -8,17 +8,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from vkcore import errors
 from vkcore.kernel import formula
 from vkcore.kernel.dispatch import TYPE_CODES, Dispatch, Part, walk
 from vkcore.kernel.features import Features
-from vkcore.kernel.shader import Shader
+from vkcore.kernel.shader import LIBRARY, Shader
 from vkcore.kernel.tensor import Tensor
 from vkcore.program.dtypes import FLOATS
 from vkcore.program.graph import Epilogue, Node, Norm
 
 COPY, COPY_BYTES, ELEMENTWISE, RMS_NORM = (
-    Shader(errors.__file__, name) for name in ("copy", "copy_bytes", "elementwise", "rms_norm")
+    Shader(LIBRARY, name) for name in ("copy", "copy_bytes", "elementwise", "rms_norm")
 )
 HEADER_PARAMS = ("vk_status", "vk_first_group", "vk_dispatch")
 COUNTERS = 1 << 14

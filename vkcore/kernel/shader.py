@@ -9,6 +9,9 @@ from pathlib import Path
 from vkcore.errors import VkcoreError
 
 MAX_PUSH_BYTES = 128  # all that Vulkan guarantees
+_PACKAGE = Path(__file__).resolve().parent.parent
+# The core's shaders and includes are inside the package in a wheel, and beside it in a checkout.
+LIBRARY = _PACKAGE / "shaders" if (_PACKAGE / "shaders/vkcore.glsl").is_file() else _PACKAGE.parent / "shaders"
 
 _NAME, _MEMBER_NAME, _TYPE_BOOL, _TYPE_INT, _TYPE_FLOAT, _TYPE_STRUCT, _TYPE_POINTER = 5, 6, 20, 21, 22, 30, 32
 _SPEC_CONSTANTS, _FUNCTION, _VARIABLE, _DECORATE, _MEMBER_DECORATE = (48, 49, 50), 54, 59, 71, 72
