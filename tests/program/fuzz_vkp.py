@@ -1,7 +1,7 @@
 """Fuzzes the reader of .vkp files with repaired checksums, then loads and calls what it accepts.
 
-    python tests/core/fuzz_vkp.py --runs 100000 tests/core/files/*.vkp             # guided by atheris
-    python tests/core/fuzz_vkp.py --runs 1000 --seeded 1 tests/core/files/*.vkp    # repeatable; needs no atheris
+    python tests/program/fuzz_vkp.py --runs 100000 tests/released/files/*.vkp             # guided by atheris
+    python tests/program/fuzz_vkp.py --runs 1000 --seeded 1 tests/released/files/*.vkp    # repeatable; needs no atheris
 
 Anything but a VkcoreError ends the run, as does passing the cap on memory or on the time for one file.
 """
