@@ -118,7 +118,7 @@ def test_a_seeded_slice_of_the_fuzzer():
         "400",
         "--seeded",
         "1",
-        *sorted(HERE.glob("files/*.vkp")),
+        *sorted(HERE.parent.glob("released/files/*.vkp")),
     ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
