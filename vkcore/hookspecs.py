@@ -1,20 +1,16 @@
 """The five hooks. A plugin is a module in the entry-point group `vkcore` that implements any of them.
 
 Each hook is called once for a registry, takes no arguments, and returns or yields frozen records. The order of
-plugins and records means nothing. A plugin's module must import without torch, which loading a program never needs.
+plugins and records means nothing. A plugin's module must import without torch, so that programs load without it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import pluggy
 
-if TYPE_CHECKING:
-    from vkcore.registry.records import Decomposition, Ephemeral, HostOp, OpImpl, Pass, Pattern, Refusal, ResizeFn
+from vkcore.records import Decomposition, Ephemeral, HostOp, OpImpl, OpSchema, Pass, Pattern, Refusal, ResizeFn
 
-PLUGIN_API = 1  # a plugin states the version that it needs as `VKCORE_API = 1`
+PLUGIN_API = 1  # A plugin states the version that it needs as `VKCORE_API = 1`.
 
 hookspec = pluggy.HookspecMarker("vkcore")
 hookimpl = pluggy.HookimplMarker("vkcore")
@@ -22,7 +18,7 @@ hookimpl = pluggy.HookimplMarker("vkcore")
 
 @hookspec
 def vk_partition_support() -> Iterable[Decomposition | Ephemeral | Refusal]:
-    """Say how ops reach the GPU, beyond having a kernel: by decomposition, at no cost, or not at all."""
+    """Say which ops are decomposed into others, which are removed while compiling, and which must stay on the CPU."""
     raise NotImplementedError
 
 
@@ -39,8 +35,8 @@ def vk_pass() -> Iterable[Pass]:
 
 
 @hookspec
-def vk_op_impl() -> Iterable[OpImpl | HostOp]:
-    """Implement ops: as GPU dispatches, or as host arithmetic on scalars."""
+def vk_op_impl() -> Iterable[OpImpl | HostOp | OpSchema]:
+    """Implement ops, as GPU dispatches or in Python on the host, and name the arguments of new ops."""
     raise NotImplementedError
 
 

@@ -13,8 +13,19 @@ from vkcore.kernel.tiles import tile
 from vkcore.program.arrays import from_torch, to_torch
 from vkcore.program.dtypes import FLOATS, GPU_DTYPES, INTEGERS
 from vkcore.program.graph import Dim, Epilogue, Graph, Node, Norm, Value, map_values
-from vkcore.registry.context import Match, PassContext
-from vkcore.registry.records import Decomposition, Ephemeral, HostOp, OpImpl, Pass, Pattern, Refusal, ResizeFn
+from vkcore.program.op_names import OpSchema, Trait
+from vkcore.records import (
+    Decomposition,
+    Ephemeral,
+    HostOp,
+    Match,
+    OpImpl,
+    Pass,
+    PassContext,
+    Pattern,
+    Refusal,
+    ResizeFn,
+)
 
 __all__ = [
     "FLOATS",
@@ -35,6 +46,7 @@ __all__ = [
     "Node",
     "Norm",
     "OpImpl",
+    "OpSchema",
     "Part",
     "Pass",
     "PassContext",
@@ -43,6 +55,7 @@ __all__ = [
     "ResizeFn",
     "Shader",
     "Tensor",
+    "Trait",
     "Value",
     "VkcoreError",
     "cache_folder",

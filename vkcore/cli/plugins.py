@@ -47,9 +47,9 @@ def plugins(as_json: Json = False) -> None:
 
 
 def _describe_plugin(plugin: Plugin) -> dict[str, Any]:
+    from vkcore.records import Decomposition, Ephemeral, HostOp, OpImpl, Pass, Pattern
     from vkcore.registry import selection
     from vkcore.registry.discovery import Contents, normalize
-    from vkcore.registry.records import Decomposition, Ephemeral, HostOp, OpImpl, Pass, Pattern
 
     is_disabled = plugin.name in map(normalize, selection.disabled_by_environment())
     contents = Contents("disabled") if is_disabled else plugin.contents

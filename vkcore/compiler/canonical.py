@@ -1,4 +1,4 @@
-"""Brings a traced graph to one spelling, so that patterns and passes need know only that one."""
+"""Simplifies a traced graph to one standard form, which is the only form that patterns and passes must know."""
 
 from __future__ import annotations
 
@@ -11,34 +11,24 @@ import torch
 from vkcore.program import aten
 from vkcore.program.dtypes import FLOATS, NUMPY
 from vkcore.program.graph import Dim, Graph, Node, Value, map_values
+from vkcore.program.op_names import ATEN_RESHAPES, CAST
 
-RESHAPES = frozenset(
-    f"aten.{name}"
-    for name in (
-        "view.default",
-        "_unsafe_view.default",
-        "unsqueeze.default",
-        "squeeze.dim",
-        "squeeze.dims",
-        "squeeze.default",
-    )
-)
-CAST = "aten._to_copy.default"
-# Op -> the argument that it equals whenever its result has that argument's shape and dtype.
-_IDENTITIES = dict.fromkeys(RESHAPES | {CAST}, 0) | {
-    "aten.alias.default": 0,
-    "aten.clone.default": 0,
-    "aten.detach.default": 0,
-    "aten.lift_fresh_copy.default": 0,
-    "aten.expand.default": 0,
-    "aten.slice.Tensor": 0,
-    "aten.copy.default": 1,
-    "aten.slice_scatter.default": 1,
+# Each of these ops equals the named argument whenever its result has that argument's shape and dtype.
+_IDENTITIES = {
+    CAST: "self",
+    "aten.alias.default": "self",
+    "aten.clone.default": "self",
+    "aten.detach.default": "self",
+    "aten.lift_fresh_copy.default": "self",
+    "aten.expand.default": "self",
+    "aten.slice.Tensor": "self",
+    "aten.copy.default": "src",
+    "aten.slice_scatter.default": "src",
 }
-_FOLDED_GROWTH = 1 << 16  # elements by which folding may grow a program
+_FOLDED_GROWTH = 1 << 16  # A node is evaluated early only if that adds at most this many elements to the program.
 
 
-def canonicalize(graph: Graph) -> None:
+def canonicalize(graph: Graph, reshapes: frozenset[str] = ATEN_RESHAPES) -> None:
     """Drop identities, turn splits into slices, merge repeated nodes, and evaluate those with constant inputs."""
     graph.remove_dead()
     for node in graph.find("aten.split_with_sizes.default"):
@@ -48,7 +38,7 @@ def canonicalize(graph: Graph) -> None:
         if node not in graph or not node.outputs or _is_random(node):
             continue
         twin = seen.setdefault(_key(node), node)
-        same = _identity(node)
+        same = _unchanged_input(node, reshapes)
         if replacements := [same] if same else twin.outputs if twin is not node else _fold(node):
             for old, new in zip(node.outputs, replacements, strict=True):
                 graph.replace(old, new)
@@ -58,8 +48,10 @@ def canonicalize(graph: Graph) -> None:
 
 
 def _key(node: Node) -> Any:
+    """Two nodes with equal keys compute the same results."""
+
     def part(arg: Any) -> Any:
-        # By repr, since 1, 1.0 and True are equal, and so are 0.0 and -0.0.
+        # Literals are compared by repr, since Python counts 1, 1.0 and True as equal, and 0.0 and -0.0 too.
         return arg if isinstance(arg, Value) else tuple(map(part, arg)) if isinstance(arg, tuple) else repr(arg)
 
     return node.op, part((node.args, node.norm, node.epilogue)), tuple(value.dtype for value in node.outputs)
@@ -74,14 +66,18 @@ def _is_random(node: Node) -> bool:
     )
 
 
-def _identity(node: Node) -> Value | None:
-    args = node.args
-    is_identity = node.op in _IDENTITIES
-    if node.op == "aten.permute.default":
-        is_identity = [axis % len(args[1]) for axis in args[1]] == list(range(len(args[1])))
+def _unchanged_input(node: Node, reshapes: frozenset[str]) -> Value | None:
+    """The argument that the node's result equals, if the node does nothing."""
+    source = None
+    if node.op in reshapes:
+        source = node.source
+    elif node.op in _IDENTITIES:
+        source = node[_IDENTITIES[node.op]]
+    elif node.op == "aten.permute.default":
+        order = node["dims"]
+        source = node["self"] if [axis % len(order) for axis in order] == list(range(len(order))) else None
     elif node.op in ("aten.mul.Tensor", "aten.div.Tensor", "aten.mul.Scalar", "aten.div.Scalar"):
-        is_identity = type(args[1]) in (int, float) and args[1] == 1
-    source = args[_IDENTITIES.get(node.op, 0)] if is_identity else None
+        source = node["self"] if type(node["other"]) in (int, float) and node["other"] == 1 else None
     if (
         isinstance(source, Value)
         and not source.is_scalar
@@ -92,16 +88,18 @@ def _identity(node: Node) -> Value | None:
 
 
 def _split_into_slices(graph: Graph, node: Node) -> None:
-    source, lengths, axis = node.args
+    source, lengths, axis = node["self"], node["split_sizes"], node["dim"]
     if all(type(length) is int for length in lengths):
         start = 0
         for value, length in zip(node.outputs, lengths, strict=True):
-            graph.replace(value, graph.add("aten.slice.Tensor", (source, axis, start, start + length, 1), value.like()))
+            args = {"self": source, "dim": axis, "start": start, "end": start + length, "step": 1}
+            graph.replace(value, graph.add("aten.slice.Tensor", args, value.like()))
             start += length
         graph.remove(node)
 
 
 def _fold(node: Node) -> list[Value] | None:
+    """The node's results as constants, if its inputs are constants and it is safe to evaluate now."""
     inputs = node.inputs
     if not node.op.startswith(("aten.", "prims.")) or not all(value.is_constant for value in inputs):
         return None
@@ -112,7 +110,7 @@ def _fold(node: Node) -> list[Value] | None:
     ):
         return None
     if node.op == CAST and inputs[0].dtype in FLOATS and node.output.dtype == "float32":
-        # Widening is exact, so the narrow data can stand for it: a checkpoint is never held twice over.
+        # Widening is exact, so the result can share the narrow data, and a checkpoint is not held twice in memory.
         return [Value("float32", inputs[0].shape, inputs[0].name, inputs[0].data)]
     count = sum(math.prod(value.shape) for value in node.outputs)  # type: ignore[arg-type, misc]
     op = aten.lookup(node.op)
@@ -121,8 +119,9 @@ def _fold(node: Node) -> list[Value] | None:
     try:
         results = aten.run(op, map_values(node.args, lambda value: np.asarray(value.data, NUMPY[value.dtype])))
     except (RuntimeError, IndexError, ValueError, TypeError):
-        return None  # it fails when the model is called, as it would in PyTorch
+        return None  # The node stays, and fails when the model is called, as it would in PyTorch.
     if node.op.startswith("aten.empty"):
-        results = [np.zeros_like(result) for result in results]  # so that a model always compiles to the same bytes
+        # Uninitialised memory would make the same model compile to different bytes each time.
+        results = [np.zeros_like(result) for result in results]
     name = inputs[0].name if inputs else node.output.name
     return [Value.constant(result, name) for result in results]

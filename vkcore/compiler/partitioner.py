@@ -1,13 +1,12 @@
-"""Decides where each node runs, and orders the nodes into as few GPU partitions as can be."""
+"""Decides where each node runs, and orders the nodes into as few GPU partitions as possible."""
 
 import heapq
 
 from vkcore.errors import VkcoreError
-from vkcore.kernel.resize import blamed_on, check_at_example
 from vkcore.program import aten
 from vkcore.program.graph import Graph, Node
 from vkcore.program.report import describe
-from vkcore.registry.records import OpImpl
+from vkcore.records import OpImpl
 from vkcore.registry.registry import Registry
 
 
@@ -19,13 +18,7 @@ def partition(graph: Graph, registry: Registry) -> None:
 
 
 def _place(node: Node, registry: Registry) -> None:
-    impl, node.plugin, node.reason = registry.choose(node)
-    if isinstance(impl, OpImpl):
-        try:
-            with blamed_on(node, node.plugin):
-                check_at_example(node, registry.resizer(node.plugin, node.op)[1])
-        except VkcoreError as error:
-            impl, node.plugin, node.reason = None, "", str(error)
+    impl, node.plugin, node.reason = registry.choose_for_compile(node)
     node.place = "cpu" if impl is None else "gpu" if isinstance(impl, OpImpl) else "host"
     if impl is None and not node.op.startswith("sym."):
         op = aten.lookup(node.op)
@@ -35,8 +28,8 @@ def _place(node: Node, registry: Registry) -> None:
 
 
 def _gather_gpu_work(nodes: list[Node]) -> list[Node]:
-    """Run all that is ready off the GPU, then all that is ready on it, and so on."""
-    # What reads only constants waits for its first reader, lest it open a partition of its own.
+    """Order the nodes in turns: all that are ready to run off the GPU, then all that are ready on it, and so on."""
+    # A node that reads only constants is put just before its first reader, so that it never starts a partition.
     lazy = {node for node in nodes if node.place == "gpu" and node.inputs and all(v.is_constant for v in node.inputs)}
     lazy = {node for node in lazy if all(user.place == "gpu" for value in node.outputs for user in value.users)}
     waits = {

@@ -15,6 +15,7 @@ from vkcore.compiler.precision import store_as_half
 from vkcore.compiler.snapshot import snapshot_data
 from vkcore.errors import VkcoreError, first_line
 from vkcore.program.graph import Graph
+from vkcore.program.op_names import Trait
 from vkcore.program.program import PluginUse, Program
 from vkcore.program.validate import validate
 from vkcore.registry.context import PassContext
@@ -28,10 +29,10 @@ def build_program(
     notes = traced.notes + add_guards(graph, traced, signature, sizes)
     drop_derived_bounds(graph)
     context = PassContext(precision, options, registry)
-    canonicalize(graph)
+    canonicalize(graph, registry.ops_with(Trait.RESHAPE))
     rewrites = _run_phase("simplify", graph, registry, context)
     if rewrites:
-        canonicalize(graph)
+        canonicalize(graph, registry.ops_with(Trait.RESHAPE))
     matched, near_misses = apply_patterns(graph, registry, sizes)
     rewrites += matched + _run_phase("rewrite", graph, registry, context) + _run_phase("fuse", graph, registry, context)
     if precision == "fp16":
@@ -81,6 +82,7 @@ def _uses(graph: Graph, registry: Registry, rewrites: Counter[str]) -> tuple[Plu
     roles = dict.fromkeys(registry.plugins, "compile")
     placed = {(node.op, node.plugin, node.place) for node in graph.nodes if node.place != "cpu"}
     roles |= {plugin: "optional" for op, _, _ in placed for plugin, _ in registry.impls[op]}
+    roles |= {registry.schemas[op][0]: "optional" for op, _, _ in placed if op in registry.schemas}
     roles |= {plugin: "needed" for _, plugin, _ in placed}
     roles |= {registry.resizer(plugin, op)[0]: "needed" for op, plugin, place in placed if place == "gpu"}
     return tuple(PluginUse(name, registry.plugins[name].version, role, rewrites[name]) for name, role in roles.items())

@@ -68,7 +68,7 @@ def _narrow(value: Value, context: PassContext, is_view: Callable[[Node], bool])
     family = [value]
     for member in family:
         family += [
-            output for node in member.users if is_view(node) and node.args[0] is member for output in node.outputs
+            output for node in member.users if is_view(node) and node.source is member for output in node.outputs
         ]
     for member in family:
         member.dtype = "float16"

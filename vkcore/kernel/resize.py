@@ -1,14 +1,20 @@
-"""Running resize functions, and holding them to the shapes that PyTorch traced."""
+"""Runs ops' resize functions, and checks their results against the shapes that PyTorch traced."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 from vkcore.errors import VkcoreError, first_line
 from vkcore.kernel.tensor import Tensor
 from vkcore.program.graph import Dim, Node, Value, map_values
 from vkcore.program.report import describe
-from vkcore.registry.records import ResizeFn
+
+
+class Resizer(Protocol):
+    """A plugin's ResizeFn record."""
+
+    @property
+    def function(self) -> Callable[..., Any]: ...
 
 
 @contextmanager
@@ -22,7 +28,8 @@ def blamed_on(node: Node, plugin: str) -> Iterator[None]:
         raise VkcoreError(f"{describe(node)} ({plugin}) cannot run: {first_line(error)}.") from error
 
 
-def output_shapes(node: Node, resizer: ResizeFn, args: Sequence[Any]) -> list[tuple[int, ...]]:
+def output_shapes(node: Node, resizer: Resizer, args: Sequence[Any]) -> list[tuple[int, ...]]:
+    """The shapes of the node's results for these arguments. Raises ValueError if the graph expects others."""
     result = resizer.function(*args)
     several = isinstance(result, list) and (
         (bool(result) and isinstance(result[0], list | tuple)) or len(node.outputs) != 1
@@ -45,7 +52,7 @@ def output_shapes(node: Node, resizer: ResizeFn, args: Sequence[Any]) -> list[tu
 
 
 class _FromData(Exception):
-    pass
+    """A size has no example, because it depends on the elements of a tensor."""
 
 
 def _example(dim: int | Dim | None) -> int:
@@ -61,7 +68,7 @@ def _example_arg(value: Value) -> Any:
     return Tensor.allocate([_example(dim) for dim in value.shape], value.dtype)
 
 
-def check_at_example(node: Node, resizer: ResizeFn) -> None:
+def check_at_example(node: Node, resizer: Resizer) -> None:
     """Raises if the resize function refuses the example sizes or disagrees with the graph about them."""
     try:
         args = map_values(node.args, _example_arg)

@@ -1,15 +1,16 @@
-"""The graph that passes rewrite, files hold and the runtime runs. It is functional: no op mutates."""
+"""The graph that passes rewrite, files hold and the runtime runs. No op in it changes its arguments."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from vkcore.program import op_names
 from vkcore.program.dtypes import NAMES
 
 
@@ -18,7 +19,8 @@ class Dim:
     """A size or integer that is known only when the model is called. Equal expressions are equal sizes."""
 
     expr: str
-    example: int | None = field(default=None, compare=False)  # at the example inputs; None if it depends on data
+    # Its value at the example inputs, or None if it depends on the elements of a tensor.
+    example: int | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
         return self.expr
@@ -29,18 +31,18 @@ Shape = tuple[int | Dim, ...]
 
 @dataclass(eq=False, repr=False)
 class Value:
-    """A tensor, or a Python scalar: then `dtype` is "int", "float" or "bool" and `is_scalar` is set."""
+    """A tensor or a Python scalar. For a scalar, `is_scalar` is set and `dtype` is "int", "float" or "bool"."""
 
     dtype: str
     shape: Shape = ()
     name: str = ""
-    # A constant's elements, or a mutable buffer's first ones. Floats may be held in a narrower type than `dtype`.
+    # A constant's elements, or a mutable buffer's initial ones. Floats may be held in a narrower type than `dtype`.
     data: np.ndarray | None = None
     mutable: bool = False
     is_scalar: bool = False
-    size: Dim | None = None  # what an integer scalar stands for
+    size: Dim | None = None  # The symbolic size that an integer scalar equals.
     producer: Node | None = None
-    users: dict[Node, None] = field(default_factory=dict)  # an ordered set
+    users: dict[Node, None] = field(default_factory=dict)  # The nodes that read it, as an ordered set.
 
     @staticmethod
     def constant(data: np.ndarray, name: str = "", dtype: str | None = None) -> Value:
@@ -60,7 +62,7 @@ class Value:
         return Value(dtype or self.dtype, new_shape, self.name, is_scalar=self.is_scalar, size=self.size)
 
     def made_by(self, *ops: str) -> Node | None:
-        """The producer, if it is one of `ops` with nothing fused into it."""
+        """The node that produces this value, if it is one of `ops` and has no norm or epilogue fused into it."""
         node = self.producer
         return node if node and node.op in ops and not (node.norm or node.epilogue) else None
 
@@ -71,7 +73,7 @@ class Value:
 class Norm(NamedTuple):
     """An RMS norm over the last axis that a kernel applies to its first argument."""
 
-    weight: Any  # a vector as long as that axis
+    weight: Any  # A vector as long as that axis, or None.
     eps: float
 
 
@@ -89,21 +91,53 @@ class Epilogue(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """One op. `args` holds Values, Python literals and tuples of them.
+    """One op. Its arguments are Values, Python literals and tuples of them.
 
-    An ATen op's arguments are all positional, in schema order, with defaults filled in and dtypes as strings.
-    Those for device, layout, memory format and pinning are left out.
+    `node["dim"]` gives an argument by name, and `args` holds all of them in order. A node may also be made from a
+    mapping of names to arguments. An ATen op has PyTorch's names and order, with defaults filled in and dtypes as
+    strings, but without the arguments for device, layout, memory format, pinning and generator. Any other op has the
+    names that its OpSchema gives.
     """
 
     op: str
-    args: tuple[Any, ...]
+    args: Any
     outputs: tuple[Value, ...]
     norm: Norm | None = None
     epilogue: Epilogue | None = None
-    scope: str = ""  # path of the module that it came from
-    place: str = ""  # "gpu", "host" or "cpu", once partitioned
-    plugin: str = ""  # which plugin runs it
-    reason: str = ""  # why it is on the CPU
+    scope: str = ""  # The path of the module that it came from.
+    place: str = ""  # Where it runs: "gpu", "host" or "cpu". The partitioner sets this and the next two.
+    plugin: str = ""  # The plugin that runs it.
+    reason: str = ""  # Why it runs on the CPU, if it does.
+
+    def __post_init__(self) -> None:
+        if type(self.args) is not tuple and isinstance(self.args, Mapping):
+            self.args = op_names.in_order(self.op, self.args)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.args[op_names.position_of(self.op, name)]
+
+    @property
+    def named(self) -> dict[str, Any]:
+        """Every argument by name, in order."""
+        return dict(zip(op_names.argument_names(self.op), self.args, strict=True))
+
+    @property
+    def source(self) -> Any:
+        """The first argument, whatever its name: the tensor that a view rearranges or that a projection reads."""
+        return self.args[0]
+
+    def copy(self, **fields: Any) -> Node:
+        """A new node, in no graph, that differs from this one in the given fields.
+
+        `args` may be a mapping of only those arguments that change. If `op` changes too, the new op's other arguments
+        come from this node's arguments of the same names. `source` replaces the first argument. Unless `outputs` is
+        given the copy shares this node's, which suits a question to `PassContext.impl` but not `Graph.insert`.
+        """
+        if isinstance(fields.get("args"), Mapping):
+            fields["args"] = op_names.in_order(fields.get("op", self.op), fields["args"], self.named)
+        if "source" in fields:
+            fields["args"] = (fields.pop("source"), *tuple(fields.get("args", self.args))[1:])
+        return replace(self, **fields)
 
     @property
     def output(self) -> Value:
@@ -148,8 +182,8 @@ class Graph:
     def __init__(self) -> None:
         self.inputs: list[Value] = []
         self.outputs: list[Value] = []
-        self.updates: dict[Value, Value] = {}  # a mutable buffer or mutated input -> its value after the call
-        self._ranks: dict[Node, float] = {}  # keeps the source order where dependencies leave a choice
+        self.updates: dict[Value, Value] = {}  # The value of each mutable buffer or mutated input after the call.
+        self._ranks: dict[Node, float] = {}  # These keep the traced order where dependencies leave a choice.
 
     @property
     def nodes(self) -> list[Node]:
@@ -198,18 +232,21 @@ class Graph:
         return self.insert(node, len(self._ranks))
 
     def add(self, op: str, args: Iterable[Any], output: Value) -> Value:
-        """Insert a node with one output, a fresh Value such as `x.like()`, and return that output."""
-        return self.insert(Node(op, tuple(args), (output,))).output
+        """Insert a node with one output, a fresh Value such as `x.like()`, and return that output.
+
+        `args` is a sequence, or a mapping by name.
+        """
+        return self.insert(Node(op, args if isinstance(args, Mapping) else tuple(args), (output,))).output
 
     def reorder(self, nodes: Iterable[Node]) -> None:
         """Fix the order of all nodes."""
         self._ranks = {node: rank for rank, node in enumerate(nodes)}
 
     def edit(self, node: Node, **fields: Any) -> None:
-        """Change a node's `op`, `args`, `norm` or `epilogue` in place."""
+        """Change a node's `op`, `args`, `source`, `norm` or `epilogue` in place. They are given as to `Node.copy`."""
+        changed = node.copy(**fields)
         self._unlink(node)
-        for name, content in fields.items():
-            setattr(node, name, content)
+        vars(node).update(vars(changed))
         self.insert(node, self._ranks[node])
 
     def replace(self, old: Value, new: Value) -> None:
@@ -230,7 +267,7 @@ class Graph:
             self._ranks[new.producer] = min(self._ranks[new.producer], self._ranks[old.producer])
 
     def remove(self, node: Node) -> None:
-        """Remove a node whose results are unused, and what only it needed."""
+        """Remove a node whose results are unused, along with the nodes that only it needed."""
         pending = [node]
         while pending:
             node = pending.pop()

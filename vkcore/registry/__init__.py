@@ -1,1 +1,1 @@
-"""Finds plugins and holds the records that their hooks return."""
+"""Finds plugins and collects what their hooks return."""

@@ -13,13 +13,13 @@ import pluggy
 
 from vkcore import hookspecs
 from vkcore.errors import first_line
-from vkcore.registry.records import Decomposition, Ephemeral, HostOp, OpImpl, Pass, Pattern, Refusal, ResizeFn
+from vkcore.records import Decomposition, Ephemeral, HostOp, OpImpl, OpSchema, Pass, Pattern, Refusal, ResizeFn
 
 _HOOKS: dict[str, tuple[type, ...]] = {
     "vk_partition_support": (Decomposition, Ephemeral, Refusal),
     "vk_pattern": (Pattern,),
     "vk_pass": (Pass,),
-    "vk_op_impl": (OpImpl, HostOp),
+    "vk_op_impl": (OpImpl, HostOp, OpSchema),
     "vk_resize_fn": (ResizeFn,),
 }
 
@@ -31,7 +31,7 @@ def normalize(name: str) -> str:
 
 @dataclass(frozen=True)
 class Contents:
-    state: str  # "ok", "broken", "incompatible" or "duplicate"
+    state: str  # One of "ok", "broken", "incompatible" or "duplicate".
     problem: str = ""
     records: tuple[Any, ...] = ()
 
@@ -40,11 +40,12 @@ class Contents:
 class Plugin:
     name: str
     version: str
-    loaders: list[Callable[[], Any]]  # each returns the object that holds the hooks; more than one is a fault
+    # Each returns the object that holds the hooks. There is more than one only if the plugin is installed twice.
+    loaders: list[Callable[[], Any]]
 
     @cached_property
     def contents(self) -> Contents:
-        """Imports the plugin, on first use."""
+        """The plugin's records, or what is wrong with it. The first use imports the plugin."""
         if len(self.loaders) > 1:
             return Contents("duplicate", f"it is installed or declared {len(self.loaders)} times")
         try:

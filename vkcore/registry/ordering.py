@@ -1,7 +1,7 @@
 """The order of passes."""
 
 from vkcore.errors import VkcoreError
-from vkcore.registry.records import PHASES, Pass
+from vkcore.records import PHASES, Pass
 
 
 def order_passes(passes: list[tuple[str, Pass]]) -> list[tuple[str, Pass]]:

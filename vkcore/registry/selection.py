@@ -64,7 +64,7 @@ def for_compile(plugins: Iterable[str] | None, disable: Iterable[str]) -> Regist
 
 
 def for_load(program: Program) -> Registry:
-    """Only the plugins that run the program's ops: no other is imported, so no other can get in the way."""
+    """The registry of the plugins that run the program's ops. No other is imported, so no other can break it."""
     found = available()
     needed = [use.name for use in program.plugins if use.role == "needed"]
     if missing := [name for name in needed if name not in found]:

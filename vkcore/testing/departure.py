@@ -19,10 +19,9 @@ from vkcore.program.dtypes import NUMPY
 from vkcore.program.graph import Graph, Node, Value, map_values
 from vkcore.program.program import Program
 from vkcore.program.signature import Tree
+from vkcore.records import PHASES, Pass, PassContext
 from vkcore.registry import selection
-from vkcore.registry.context import PassContext
 from vkcore.registry.discovery import Plugin
-from vkcore.registry.records import PHASES, Pass
 from vkcore.registry.registry import Registry
 from vkcore.runtime.arguments import assemble, bind
 from vkcore.runtime.cpu.host import HostStep

@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from vkcore.compiler.canonical import CAST, RESHAPES
 from vkcore.program import aten
 from vkcore.program.dtypes import FLOATS
 from vkcore.program.graph import Dim, Node, Value
+from vkcore.program.op_names import CAST
 
 _COMMUTATIVE = {f"aten.{name}.Tensor" for name in ("add", "mul", "eq", "ne", "bitwise_and", "bitwise_or")} | {
     f"aten.{name}.default" for name in ("maximum", "minimum", "logical_and", "logical_or")
 }
-Bound = dict[Any, Any]  # a pattern's values and wildcard numbers -> what they stand for in the graph
+# Maps a pattern's values and wildcard numbers to what they stand for in the graph.
+Bound = dict[Any, Any]
 
 
 def _same_elements(one: Any, other: Any) -> bool:
@@ -24,23 +25,31 @@ def _same_elements(one: Any, other: Any) -> bool:
 
 
 class Matcher:
-    """Reshapes match by their effect, and float casts that lose nothing next to `dtype` are seen through.
+    """Matches a pattern's values with a graph's.
 
+    Any run of `reshapes` matches any other that has the same effect. A cast between floats is ignored if it is to
+    float32 or to `dtype`, the dtype of the whole match, because that loses no precision which the result could show.
     Without `size_of`, it matches structure alone and binds the `wildcards`. With it, shapes and literals count too.
     """
 
-    def __init__(self, dtype: str, wildcards: tuple[Any, ...] = (), size_of: Callable[[int | Dim], int] | None = None):
-        self.dtype, self.wildcards, self.size_of = dtype, wildcards, size_of
-        self.miss = (-1, "")  # how far the best attempt got, and what stopped it
+    def __init__(
+        self,
+        dtype: str,
+        reshapes: frozenset[str],
+        wildcards: tuple[Any, ...] = (),
+        size_of: Callable[[int | Dim], int] | None = None,
+    ):
+        self.dtype, self.reshapes, self.wildcards, self.size_of = dtype, reshapes, wildcards, size_of
+        self.miss = (-1, "")  # How many ops the best attempt matched, and what stopped it.
 
     def values(self, wanted: Value, found: Value, bound: Bound) -> Iterator[Bound]:
-        """Every way in which `found` is the pattern's `wanted`."""
+        """Yield `bound`, extended, for every way in which the graph's `found` matches the pattern's `wanted`."""
         if not self._same_type(wanted, found):
             self._stop(bound, f"expected {wanted.dtype}{list(wanted.shape)}, found {found}")
             return
         source = wanted
-        while source.producer and source.producer.op in RESHAPES:
-            source = source.producer.args[0]
+        while source.producer and source.producer.op in self.reshapes:
+            source = source.producer.source
         trail = self._trail(found, reshapes=source is not wanted or wanted.producer is not None)
         if source in bound:
             if bound[source] in trail:
@@ -53,19 +62,20 @@ class Matcher:
             else:
                 self._stop(bound, f"expected a certain constant, found {found}")
         elif source.producer is None:
-            # Before a cast is better: the kernel reads the narrow tensor, and the cast is never run.
+            # Prefer the value before a cast. The kernel then reads the narrow tensor, and the cast never runs.
             for candidate in sorted(trail, key=lambda value: value.made_by(CAST) is not None):
                 yield bound | {source: candidate}
         else:
             yield from self._nodes(source, trail[-1], bound)
 
     def _trail(self, value: Value, reshapes: bool) -> list[Value]:
+        """`value`, then each earlier value from which it comes by a harmless cast, or by a reshape if asked."""
         trail = [value]
-        while node := value.made_by(CAST, *(RESHAPES if reshapes else ())):
-            is_harmless = {value.dtype, node.args[0].dtype} <= FLOATS and value.dtype in ("float32", self.dtype)
+        while node := value.made_by(CAST, *(self.reshapes if reshapes else ())):
+            is_harmless = {value.dtype, node.source.dtype} <= FLOATS and value.dtype in ("float32", self.dtype)
             if node.op == CAST and not is_harmless:
                 break
-            value = node.args[0]
+            value = node.source
             trail.append(value)
         return trail
 
@@ -96,7 +106,7 @@ class Matcher:
             yield from self._arguments_match(left, order, bound | {wanted: found}, theirs)
 
     def _arguments(self, node: Node) -> tuple[Any, ...]:
-        """With axes and indices counted from the front, and without what the result's shape already says."""
+        """The node's arguments, with no negative axes or indices, and without those that its shape implies."""
         op = aten.lookup(node.op)
         if not self.size_of or op is None:
             return node.args

@@ -9,7 +9,6 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from vkcore.compiler.canonical import CAST, RESHAPES
 from vkcore.compiler.capture.decompositions import Table, table_for
 from vkcore.compiler.importer.sizes import PROBES, Sizes
 from vkcore.compiler.patterns.matcher import Matcher
@@ -17,22 +16,22 @@ from vkcore.compiler.patterns.tracing import TensorType, trace_pattern
 from vkcore.errors import VkcoreError, first_line
 from vkcore.program.dtypes import FLOATS
 from vkcore.program.graph import Graph, Node, Value
-from vkcore.registry.context import Match
-from vkcore.registry.records import Pattern
+from vkcore.program.op_names import ATEN_RESHAPES, CAST, Trait
+from vkcore.records import Match, Pattern
 from vkcore.registry.registry import Registry
 
-_MAX_BINDINGS = 64  # tried at one node
+_MAX_BINDINGS = 64  # At most this many ways of binding a pattern's parameters are tried at one node.
 _TRACES_KEPT = 1024
 _traces: dict[Any, tuple[Table, list[Any], Value]] = {}
 
 
 def apply_patterns(graph: Graph, registry: Registry, sizes: Sizes) -> tuple[Counter[str], dict[str, str]]:
-    """Returns the replacements made by plugin, and for each pattern that came close somewhere, where it stopped."""
+    """Returns how many replacements each plugin made, and why each pattern that nearly matched did not."""
     table = table_for(registry)
     searches = []
     for plugin, pattern in registry.patterns:
         try:
-            searches.append(_Search(plugin, pattern, table))
+            searches.append(_Search(plugin, pattern, table, registry.ops_with(Trait.RESHAPE)))
         except Exception as error:
             raise VkcoreError(
                 f"Pattern {pattern.name} of {plugin} cannot be traced: {first_line(error)}. Fix or disable {plugin}."
@@ -71,29 +70,36 @@ def _ancestors(value: Value) -> Iterator[Node]:
 
 
 class _Search:
-    """Matches in two steps: structure, with the example's trace; then everything, traced at the sizes found."""
+    """The search for one pattern.
 
-    def __init__(self, plugin: str, pattern: Pattern, table: Table) -> None:
-        self.plugin, self.pattern, self.table = plugin, pattern, table
+    It first matches structure alone, with the trace of the pattern's example. It then traces the pattern again at
+    the sizes that it found, and compares shapes and literals too.
+    """
+
+    def __init__(self, plugin: str, pattern: Pattern, table: Table, reshapes: frozenset[str]) -> None:
+        self.plugin, self.pattern, self.table, self.reshapes = plugin, pattern, table, reshapes
         self.names = list(inspect.signature(pattern.function).parameters)[: len(pattern.example)]
         self.inputs, self.result = _traced(pattern, tuple(map(_example, pattern.example)), table)
         if self.result.producer is None:
             raise TypeError("it computes nothing")
-        self.roots = RESHAPES if self.result.producer.op in RESHAPES else {self.result.producer.op}
-        self.size = sum(node.op not in RESHAPES for node in _ancestors(self.result))
+        self.roots = reshapes if self.result.producer.op in reshapes else {self.result.producer.op}
+        self.size = sum(node.op not in reshapes for node in _ancestors(self.result))
         self.miss = (0, "")
 
     def replace_at(self, graph: Graph, node: Node, registry: Registry, sizes: Sizes) -> bool:
         assert self.result.producer
         found = node.outputs[self.result.producer.outputs.index(self.result)]
-        loose = Matcher(found.dtype, wildcards=tuple(item for item in self.inputs if not isinstance(item, Value)))
+        loose = Matcher(
+            found.dtype, self.reshapes, wildcards=tuple(item for item in self.inputs if not isinstance(item, Value))
+        )
         for bound in islice(loose.values(self.result, found, {}), _MAX_BINDINGS):
             if not all(item in bound for item in self.inputs):
                 self._missed(
                     node, self.size, "a parameter of the pattern is unused, or a number in it was computed with"
                 )
                 continue
-            match = Match(graph, {name: bound[item] for name, item in zip(self.names, self.inputs, strict=True)}, found)
+            arguments = {name: bound[item] for name, item in zip(self.names, self.inputs, strict=True)}
+            match = Match(graph, arguments, found, registry)
             try:
                 reason = self._difference(match, sizes) or (self.pattern.check and self.pattern.check(match))
                 reason = reason or self._replace(match, registry)
@@ -115,6 +121,7 @@ class _Search:
             self.miss = depth, f"at {where}, {depth} of {self.size} ops matched: {why}"
 
     def _difference(self, match: Match, sizes: Sizes) -> str | None:
+        """How the graph differs from the pattern traced at its sizes, or None. Dynamic sizes get several values."""
         arguments = list(match.arguments.values())
         for probe in range(PROBES):
             size_of = partial(sizes.probe, which=probe)
@@ -129,12 +136,13 @@ class _Search:
             except Exception as error:
                 return f"the pattern does not run at these shapes: {first_line(error)}"
             bound = {ours: theirs for ours, theirs in zip(inputs, arguments, strict=True) if isinstance(ours, Value)}
-            strict = Matcher(match.output.dtype, size_of=size_of)
+            strict = Matcher(match.output.dtype, self.reshapes, size_of=size_of)
             if next(strict.values(result, match.output, bound), None) is None:
                 return strict.miss[1]
         return None
 
     def _replace(self, match: Match, registry: Registry) -> str | None:
+        """Replace the match. If the replacement could not run, undo it and return the reason."""
         graph, replace, old = match.graph, self.pattern.replace, match.output
         assert old.producer
         count = len(graph)
@@ -142,8 +150,8 @@ class _Search:
         if (new.shape, new.dtype) != (old.shape, old.dtype):
             raise TypeError(f"its replacement is {new}, not {old}")
         added = graph.newest(len(graph) - count)
-        # Reshapes and casts can fall back to PyTorch at little cost; all else must have a kernel.
-        reasons = [registry.choose(node).reason for node in added if node.op not in RESHAPES | {CAST}]
+        # PyTorch's reshapes and casts can fall back to the CPU at little cost. Every other new node needs a kernel.
+        reasons = [registry.choose_for_compile(node).reason for node in added if node.op not in ATEN_RESHAPES | {CAST}]
         if reason := next(filter(None, reasons), None):
             for node in reversed(added):
                 graph.remove(node)

@@ -44,7 +44,7 @@ class _Recorder(TorchDispatchMode):
     def __init__(self, table: Table) -> None:
         super().__init__()
         self.graph, self.table = Graph(), table
-        self.values: dict[int, tuple[Value, torch.Tensor]] = {}  # holding the tensor keeps its id unique
+        self.values: dict[int, tuple[Value, torch.Tensor]] = {}  # Keeping each tensor alive keeps its id unique.
 
     def define(self, tensor: torch.Tensor) -> Value:
         self.values[id(tensor)] = Value(dtype_name(tensor.dtype), tuple(tensor.shape)), tensor
@@ -63,7 +63,7 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if op._schema.is_mutable:
             raise TypeError(f"a pattern's function cannot work in place ({op})")
-        # Export decomposes these whatever its table says, since they may or may not return a view.
+        # Export always decomposes an op that may return a view, whatever its table says, so this does too.
         may_alias = (
             any(item.alias_info for item in op._schema.arguments) or torch.Tag.maybe_aliasing_or_mutating in op.tags
         )
