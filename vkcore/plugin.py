@@ -3,6 +3,7 @@
 from vkcore.errors import VkcoreError
 from vkcore.files import cache_folder
 from vkcore.hookspecs import hookimpl
+from vkcore.kernel import tuning
 from vkcore.kernel.call import Call
 from vkcore.kernel.dispatch import TYPE_CODES, Part, walk
 from vkcore.kernel.features import Features
@@ -65,5 +66,6 @@ __all__ = [
     "map_values",
     "tile",
     "to_torch",
+    "tuning",
     "walk",
 ]

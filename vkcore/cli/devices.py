@@ -40,10 +40,9 @@ def devices(as_json: Json = False) -> None:
 
 def _describe_device(device: PhysicalDevice, is_default: bool) -> dict[str, Any]:
     members = ("index", "name", "kind", "api_version", "driver", "memory_bytes", "missing")
-    return {name: getattr(device, name) for name in members} | {
-        "default": is_default,
-        "features": dataclasses.asdict(device.visible_features()),
-    }
+    features = dataclasses.asdict(device.visible_features())
+    del features["tuning"]  # These are vkcore's choices, not facts about the device.
+    return {name: getattr(device, name) for name in members} | {"default": is_default, "features": features}
 
 
 def _device_rows(entry: dict[str, Any]) -> list[tuple[str, object]]:

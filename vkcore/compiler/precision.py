@@ -1,4 +1,4 @@
-"""precision="fp16": chooses which float32 tensors are stored as halves.
+"""Chooses which float32 tensors are stored as float16 under precision="fp16".
 
 A tensor is narrowed only if every op that reads it says that it may be. So weights, matrix operands and caches become
 halves, while masks, angles and running sums, which halves would break, stay as they are.
@@ -16,7 +16,7 @@ _HALF_MAX = 65504.0
 def store_as_half(graph: Graph, context: PassContext) -> None:
     nodes = graph.nodes
     impls = {node: context.impl(node) for node in nodes}
-    kept = set(graph.outputs)  # and the next values of whatever stays float32
+    kept = set(graph.outputs)  # These must stay float32. The next values of float32 buffers join them below.
     allowed: dict[Value, bool] = {}
 
     def is_view(node: Node) -> bool:
@@ -31,13 +31,14 @@ def store_as_half(graph: Graph, context: PassContext) -> None:
         places |= {name for name in ("norm", "epilogue") if value in values_in(getattr(node, name))}  # type: ignore[misc]
         if impl.is_view and places == {0}:
             return all(allowed[output] for output in node.outputs)
-        # A norm squares its input, which may be far larger than the result.
+        # The input of a fused norm stays float32, because it may be far larger than its normalized form.
         return places <= set(impl.half_args) and not (node.norm and 0 in places)
 
     def decide(value: Value) -> bool:
         return value.dtype == "float32" and value not in kept and all(allows(node, value) for node in value.users)
 
-    # One buffer's next value may be another buffer, or a view of it, so each that stays can hold back more.
+    # A buffer's next value may be another buffer, or a view of one. So keeping one buffer float32 can force another
+    # to stay float32, and the loop below repeats until no more are forced.
     candidates = {target for target in graph.updates if target.mutable and target.users and target.dtype == "float32"}
     candidates = set(filter(_fits_half, candidates))
     while True:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from vkcore.kernel import formula
+from vkcore.kernel import formula, tuning
 from vkcore.kernel.dispatch import TYPE_CODES, Dispatch, Part, walk
 from vkcore.kernel.features import Features
 from vkcore.kernel.shader import LIBRARY, Shader
@@ -187,7 +187,7 @@ class Call:
         """Dense `x` as `dtype`, after `norm` if there is one: for kernels that do not apply `call.norm` themselves."""
         if norm is None:
             return self.dense(x, dtype)
-        y, is_long = self.empty(x.shape, dtype), x.shape[-1] > 1 << 22
+        y, is_long = self.empty(x.shape, dtype), x.shape[-1] > tuning.LONGEST_UNCHECKED_ROW
         self.dispatch(
             RMS_NORM,
             groups=y.numel and math.prod(x.shape[:-1]),

@@ -1,15 +1,21 @@
 """What a device offers to kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from vkcore.kernel.tuning import Tuning
 
 
 @dataclass(frozen=True)
 class Features:
-    """Every device has 256 threads and 32 KiB of shared memory a workgroup, and subgroup arithmetic and shuffles."""
+    """What differs between devices.
 
-    subgroup_size: int  # 4 to 64
+    Every device offers 256 threads and 32 KiB of shared memory for a workgroup, and subgroup arithmetic and shuffles.
+    """
+
+    subgroup_size: int  # From 4 to 64.
     shared_bytes: int
     max_workgroup: int
-    compute_units: int  # an estimate, where the driver does not say
-    matrix_size: int  # side of its float16 cooperative matrices: 16, 8, or 0 for none
-    integer_dot: bool  # packed int8 dot products
+    compute_units: int  # This is a guess if the driver does not report it.
+    matrix_size: int  # The side of its float16 cooperative matrices: 16, 8, or 0 if it has none.
+    integer_dot: bool  # True if it has dot products of packed int8.
+    tuning: Tuning = field(default_factory=Tuning, repr=False, hash=False)

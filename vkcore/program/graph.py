@@ -134,10 +134,15 @@ class Node:
         given the copy shares this node's, which suits a question to `PassContext.impl` but not `Graph.insert`.
         """
         if isinstance(fields.get("args"), Mapping):
-            fields["args"] = op_names.in_order(fields.get("op", self.op), fields["args"], self.named)
+            op, changes = fields.get("op", self.op), fields["args"]
+            is_complete = changes.keys() >= set(op_names.argument_names(op))  # Then this node's op needs no names.
+            fields["args"] = op_names.in_order(op, changes if is_complete else self._shared_with(op) | dict(changes))
         if "source" in fields:
             fields["args"] = (fields.pop("source"), *tuple(fields.get("args", self.args))[1:])
         return replace(self, **fields)
+
+    def _shared_with(self, op: str) -> dict[str, Any]:
+        return {name: arg for name, arg in self.named.items() if name in op_names.argument_names(op)}
 
     @property
     def output(self) -> Value:

@@ -115,11 +115,11 @@ def position_of(op: str, name: str) -> int:
     return names.index(name)
 
 
-def in_order(op: str, named: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> tuple[Any, ...]:
-    """The op's arguments as a tuple. Each comes from `named`, or else from `defaults`, which may hold others too."""
+def in_order(op: str, named: Mapping[str, Any]) -> tuple[Any, ...]:
+    """The op's arguments as a tuple. `named` must hold every one of them, and nothing else."""
     for name in named:
         position_of(op, name)
-    given, names = {**(defaults or {}), **named}, argument_names(op)
-    if missing := [name for name in names if name not in given]:
+    names = argument_names(op)
+    if missing := [name for name in names if name not in named]:
         raise VkcoreError(f"A node of {op} lacks the arguments {', '.join(missing)}. Give all of: {', '.join(names)}.")
-    return tuple(given[name] for name in names)
+    return tuple(named[name] for name in names)

@@ -1,9 +1,9 @@
-"""The Snake activation as one dispatch, with a replaced kernel and a pass to show the other ways in."""
+"""An example plugin. It runs the Snake activation as one dispatch, replaces a kernel, and adds a pass."""
 
 from collections.abc import Iterator
 
 from vk_snake import fused, relu
-from vkcore.plugin import FLOATS, OpImpl, Pass, Pattern, ResizeFn, hookimpl
+from vkcore.plugin import FLOATS, OpImpl, OpSchema, Pass, Pattern, ResizeFn, hookimpl
 
 VKCORE_API = 1
 
@@ -19,7 +19,8 @@ def vk_pass() -> Iterator[Pass]:
 
 
 @hookimpl
-def vk_op_impl() -> Iterator[OpImpl]:
+def vk_op_impl() -> Iterator[OpImpl | OpSchema]:
+    yield OpSchema(fused.OP, ["x", "alpha"])
     yield OpImpl(fused.OP, fused.build, dtypes=FLOATS)
     yield OpImpl(relu.OP, relu.build, name="relu", dtypes=FLOATS, priority=10)
 

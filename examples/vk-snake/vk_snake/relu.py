@@ -1,4 +1,4 @@
-"""A kernel for an op that vk-aten also has, and a pass."""
+"""A kernel that takes the place of vk-aten's ReLU, and a pass that removes repeated ReLUs."""
 
 from vkcore.plugin import Call, Graph, PassContext, Shader, Tensor
 
@@ -13,10 +13,10 @@ def build(call: Call, x: Tensor) -> None:
 
 
 def drop_repeats(graph: Graph, context: PassContext) -> int:
-    """relu(relu(x)) is relu(x)."""
+    """Replaces relu(relu(x)) with relu(x)."""
     if context.options["keep_repeated_relu"]:
         return 0
-    repeats = [node for node in graph.find(OP) if node.args[0].made_by(OP)]
+    repeats = [node for node in graph.find(OP) if node["self"].made_by(OP)]
     for node in repeats:
-        graph.replace(node.output, node.args[0])
+        graph.replace(node.output, node["self"])
     return len(repeats)

@@ -1,4 +1,4 @@
-"""What asserts become: checks on the host, and one on the GPU for conditions that are computed there."""
+"""The ops that replace asserts: two checks on the host, and one on the GPU for conditions computed there."""
 
 import math
 import operator
@@ -27,7 +27,7 @@ def check_comparison(relation: str, left: float, right: float, text: str) -> Non
 
 
 def build_require(call: Call, condition: Tensor, text: str) -> None:
-    fault = _failure(text.replace("{}", "{ }"))  # {} would stand for the value raised
+    fault = _failure(text.replace("{}", "{ }"))  # In a fault's text, {} would be replaced by a number.
     call.dispatch(_SHADER, groups=1, workgroup=call.features.subgroup_size, reads={"condition": condition}, fault=fault)
 
 

@@ -1,4 +1,4 @@
-"""Spells a condition in terms of the model's inputs, since export's own messages name only its symbols."""
+"""Describes a condition in terms of the model's inputs, since export's own messages name only its symbols."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def spell(item: Any, graph: Graph, depth: int = 0, is_enclosed: bool = True) -> 
     if node is None:
         return _source(item, graph)
     if not node.op.startswith("sym."):
-        # An element of a tensor: name the input or buffer that it comes from.
+        # This is an element of a tensor, so name the input or buffer that it comes from.
         while item.producer and item.producer.inputs:
             item = item.producer.inputs[0]
         return f"item({item.name})"

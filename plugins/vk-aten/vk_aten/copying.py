@@ -14,7 +14,7 @@ from vkcore.plugin import FLOATS, TYPE_CODES, Call, Expr, Node, Shader, Tensor
 
 OPS = Table()
 CAT, REMAP = Shader(__file__, "cat"), Shader(__file__, "remap")
-_CONSTANT, _REFLECT, _REPLICATE, _FLIP = range(4)  # as in remap.comp
+_CONSTANT, _REFLECT, _REPLICATE, _FLIP = range(4)  # The same numbers are in remap.comp.
 
 
 def _cast_formula(node: Node, x: Expr, *_: Any) -> Expr | None:
@@ -83,7 +83,7 @@ for _name, _view in {
 
 
 def _cat_shape(tensors: Sequence[Tensor], axis: int) -> Shape:
-    shapes = [x.shape for x in tensors if x.shape != (0,)]  # PyTorch skips those, whatever the others' rank
+    shapes = [x.shape for x in tensors if x.shape != (0,)]  # PyTorch ignores a tensor of shape (0,), at any rank.
     if not shapes:
         return (0,)
     axis = wrap_axis(axis, len(shapes[0]))
@@ -130,7 +130,7 @@ def _repeat(call: Call, x: Tensor, repeats: Sequence[int]) -> Tensor:
 
 
 def _remap(call: Call, x: Tensor, mode: int, shifts: Sequence[int], value: float = 0) -> None:
-    """`shifts` has an item for each axis: the padding ahead of it, or whether to flip it."""
+    """Pad or flip `x`. For each axis, `shifts` holds the padding before it, or else whether to flip it."""
     order = x.order if 0 not in x.strides else range(x.rank)
     y = call.output(order=order)
     rows = [(y.shape[axis], x.shape[axis], x.strides[axis], shifts[axis]) for axis in reversed(order)]
@@ -159,7 +159,7 @@ def _flip(call: Call, x: Tensor, axes: Sequence[int]) -> Tensor | None:
 
 
 def _margins(x: Tensor, pads: Sequence[int]) -> list[tuple[int, int]]:
-    """(before, after) for each axis."""
+    """The padding before and after each axis of `x`."""
     require(len(pads) <= 2 * x.rank and all(abs(pad) < 2**30 for pad in pads), f"pads {list(pads)} do not fit")
     return [(0, 0)] * (x.rank - len(pads) // 2) + list(zip(pads[::2], pads[1::2], strict=True))[::-1]
 

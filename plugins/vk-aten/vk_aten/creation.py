@@ -32,16 +32,17 @@ def _full(call: Call, _: Any, value: Any, dtype: str | None = None) -> Tensor:
     return fill(call, value, call.output())
 
 
-OPS.add("full", _given_shape, _full, live_ints=(1,), accepts=refuse_complex)
-OPS.add("full_like fill.Scalar", same_shape, _full, live_ints=(1,), accepts=refuse_complex)
+OPS.add("full", _given_shape, _full, live_ints=["fill_value"], accepts=refuse_complex)
+OPS.add("full_like", same_shape, _full, live_ints=["fill_value"], accepts=refuse_complex)
+OPS.add("fill.Scalar", same_shape, _full, live_ints=["value"], accepts=refuse_complex)
 OPS.add(
     "scalar_tensor",
     lambda *_: (),
     lambda call, value, dtype: fill(call, value, call.output()),
-    live_ints=(0,),
+    live_ints=["s"],
     accepts=refuse_complex,
 )
-# Zeros, so that a result never depends on what the memory held before.
+# An empty tensor is filled with zeros, so that a result never depends on what the memory held before.
 OPS.add("empty.memory_format empty_strided", _given_shape, lambda call, *_: fill(call, 0, call.output()))
 
 
@@ -57,7 +58,8 @@ def arange(call: Call, start: float, step: float, y: Tensor) -> Tensor:
     is_whole = y.dtype not in FLOATS or all(number == as_int64(number) for number in (start, step))
     params: dict[str, Any] = {"count": y.numel}
     for name, number in (("start", start), ("step", step)):
-        # PyTorch steps in float64. The leading part is short, so that its multiples are exact in float32.
+        # PyTorch computes in float64, so each number is split into two float32 parts. The leading part has only eight
+        # bits, so that its multiples are exact.
         fraction, exponent = math.frexp(number)
         leading = float(np.float32(math.ldexp(round(fraction * 256), exponent - 8)))
         params |= {name: as_int64(number), f"{name}_leading": leading, f"{name}_rest": float(number - leading)}
@@ -72,11 +74,11 @@ def count_from_zero(graph: Graph, context: PassContext) -> int:
     """`arange(start, end)` becomes `arange(end - start) + start`, so that a new start needs no new recording."""
     count = 0
     for node in graph.find("aten.arange.start_step"):
-        (start, end, step, dtype), y = node.args, node.output
+        start, end, step, y = node["start"], node["end"], node["step"], node.output
         is_whole = all(dtype_of(number) == "int64" for number in (start, end, step)) and y.dtype == "int64"
         if isinstance(start, Value) and is_whole and context.impl(node):
-            span = graph.add("sym.sub", (end, start), Value("int", is_scalar=True))
-            steps = graph.add(node.op, (0, span, step, dtype), y.like())
-            graph.replace(y, graph.add("aten.add.Tensor", (steps, start, 1), y.like()))
+            span = graph.add("sym.sub", {"left": end, "right": start}, Value("int", is_scalar=True))
+            steps = graph.add(node.op, node.named | {"start": 0, "end": span}, y.like())
+            graph.replace(y, graph.add("aten.add.Tensor", {"self": steps, "other": start, "alpha": 1}, y.like()))
             count += 1
     return count

@@ -38,7 +38,7 @@ def bucketize(x: Any, boundaries: Tensor, **options: Any) -> Tensor:
 def linalg_vector_norm(
     x: Tensor, ord: float = 2, dim: Sequence[int] | None = None, keepdim: bool = False, **options: Any
 ) -> Any:
-    """PyTorch's own, which in 2.11 fails to drop an axis of size 1 that is counted from the end."""
+    """PyTorch's decomposition, given positive axes. In 2.11 it fails to drop a negative axis of size 1."""
     axes = dim and [axis % max(x.dim(), 1) for axis in dim]
     return torch._decomp.decomposition_table[torch.ops.aten.linalg_vector_norm.default](
         x, ord, axes, keepdim, **options
@@ -72,12 +72,12 @@ def _embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int = -1,
 ) -> tuple[Tensor | None, ...]:
-    """The other three results serve only the backward pass."""
+    """Gives only the first result. The other three serve the backward pass."""
     count, rows = offsets.shape[0] - include_last_offset, _widened(weight.index_select(0, indices))
     if per_sample_weights is not None:
         rows = rows * per_sample_weights.unsqueeze(1)
     bags = torch.searchsorted(offsets, torch.arange(indices.shape[0], device=indices.device), right=True) - 1
-    bags = torch.where(indices == padding_idx, count, bags)  # a spare bag takes what belongs to none
+    bags = torch.where(indices == padding_idx, count, bags)  # Padding goes to one extra bag, which is dropped.
     result = rows.new_zeros(count + 1, weight.shape[1])
     if mode == 2:
         result = result.scatter_reduce(0, bags.unsqueeze(1).expand_as(rows), rows, "amax", include_self=False)
@@ -140,7 +140,7 @@ def special_spherical_bessel_j0(x: Tensor) -> Tensor:
 
 
 def polygamma(n: int, x: Tensor) -> Any:
-    if n > 8:  # beyond, the factors leave float32's range long before their product does
+    if n > 8:  # For a higher order, the factors leave float32's range long before their product does.
         return NotImplemented
     if n == 0:
         return x.digamma()
@@ -149,14 +149,14 @@ def polygamma(n: int, x: Tensor) -> Any:
 
 
 def _trilinear(first: Tensor, second: Tensor, third: Tensor, *axes_and_unrolling: Any) -> Any:
-    """Only as `bilinear` calls it."""
+    """Handles only the arguments that `bilinear` passes."""
     if [list(axes) for axes in axes_and_unrolling[:4]] != [[1, 3], [0], [1, 2], [2, 3]]:
         return NotImplemented
     return (torch.matmul(first, second) * third).sum(-1).t()
 
 
 def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Any:
-    if min >= max or x.dtype != torch.float32:  # then the range depends on data
+    if min >= max or x.dtype != torch.float32:  # With min >= max, the range depends on the data.
         return NotImplemented
     x = x.flatten()
     places = ((x - min) * bins / (max - min)).clamp(0, bins - 1)

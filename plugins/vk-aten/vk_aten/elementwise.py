@@ -1,4 +1,4 @@
-"""Elementwise ops: by formula where float32 is exact, else by the integer or the special-function kernel."""
+"""Elementwise ops. They run as formulas where float32 is exact, and otherwise in integer.comp or special.comp."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,9 +12,10 @@ from vkcore.plugin import FLOATS, TYPE_CODES, Call, Expr, Node, Part, Shader, Te
 
 OPS = Table()
 INTEGER, SPECIAL = Shader(__file__, "integer"), Shader(__file__, "special")
-Meaning = Callable[[Sequence[Any], str, Sequence[Any]], Expr | None]  # (arguments, result dtype, operands)
+# Gives an op's formula, or None, from its arguments, its result's dtype, and its arguments with Exprs for tensors.
+Meaning = Callable[[Sequence[Any], str, Sequence[Any]], Expr | None]
 
-# In the order of the shaders' opcodes.
+# The position of a name in these lists is its opcode in the shader.
 _INTEGER_OPS = (
     "copy add sub mul div floor_divide fmod remainder pow maximum minimum clamp where neg abs sign relu "
     "eq ne lt le gt ge bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_left_shift bitwise_right_shift gcd"
@@ -48,7 +49,7 @@ def output_like(call: Call, tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _operands(target: Tensor, operands: Sequence[Any], literal: Callable[[Any], Any]) -> Part:
-    """For operands.glsl: tensors by address, and numbers by value."""
+    """The arguments of operands.glsl, which takes tensors by address and numbers by value."""
     order = target.order
     y = target.permute(order)
     spread = [x.broadcast_to(target.shape).permute(order) if isinstance(x, Tensor) else None for x in operands]
@@ -61,7 +62,7 @@ def _operands(target: Tensor, operands: Sequence[Any], literal: Callable[[Any], 
 
 
 def compute_integers(call: Call, name: str, operands: Sequence[Any], target: Tensor, dtype: str = "") -> Tensor:
-    """One op of integer.comp, with its operands cast to `dtype`, which defaults to the target's."""
+    """Run one op of integer.comp, with its operands cast to `dtype`, which defaults to the target's."""
     require_integers(target)
     may_fail = name in _DIVISIONS and (isinstance(operands[1], Tensor) or as_int64(operands[1]) % 256 == 0)
     constants = {"OP": _INTEGER_CODES[name], "COMMON_TYPE": TYPE_CODES[dtype or target.dtype]}

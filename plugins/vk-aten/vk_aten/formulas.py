@@ -33,7 +33,7 @@ def _clamp(x: Expr, low: Any = None, high: Any = None) -> Expr:
 def _gelu(x: Expr, approximate: str) -> Expr:
     if approximate == "none":
         return of("gelu", x)
-    slope = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u)
+    slope = 2 * math.sqrt(2 / math.pi)  # The factor 2 is there because (1 + tanh(u)) / 2 equals sigmoid(2u).
     return x * of("sigmoid", x * (x * x * (0.044715 * slope) + slope))
 
 
@@ -63,7 +63,7 @@ def _remainder(a: Any, b: Any) -> Expr:
 
 
 def _floor_divide(a: Any, b: Any) -> Expr:
-    """From the exact remainder, as PyTorch does it: rounding a / b first would give 1 // 0.1 == 10."""
+    """Computed from the exact remainder, as in PyTorch. Rounding a / b first would give 1 // 0.1 == 10."""
     rest = of("fmod", a, b)
     opposed = of("select", of("lt", b, 0), of("lt", 0, rest), of("lt", rest, 0))
     quotient = (a - rest) / b - opposed
@@ -113,7 +113,7 @@ COMPARISONS: dict[str, Callable[..., Expr]] = {
     "gt.Tensor gt.Scalar": lambda a, b: of("lt", b, a),
     "ge.Tensor ge.Scalar": lambda a, b: of("le", b, a),
 }
-# Exact for operands of any dtype.
+# These formulas are exact for operands of any dtype.
 TESTS: dict[str, Callable[..., Expr]] = {
     "logical_not": _falsity,
     "logical_and": lambda a, b: of("select", a, _truth(b), 0),
@@ -122,7 +122,7 @@ TESTS: dict[str, Callable[..., Expr]] = {
     "isnan": lambda x: of("ne", x, x),
     "isinf": lambda x: of("eq", of("abs", x), math.inf),
 }
-# Exact when the result is bool.
+# These formulas are exact only when the result is bool.
 BITWISE: dict[str, Callable[..., Expr]] = {
     "bitwise_not": _falsity,
     **{

@@ -35,10 +35,10 @@ def _gathered_shape(x: Tensor, axis: int, index: Tensor, sparse_grad: bool) -> S
 
 
 def _refuse_masks(node: Node) -> str | None:
-    return "with a mask, the result's shape depends on data" if has_mask(node.args[1]) else None
+    return "with a mask, the result's shape depends on data" if has_mask(node["indices"]) else None
 
 
-OPS.add("embedding", lambda *args: _rows(*args).shape, _reader(_rows), half_args=(0,))
+OPS.add("embedding", lambda *args: _rows(*args).shape, _reader(_rows), half_args=["weight"])
 OPS.add("index_select", lambda x, *args: _slices(x, *args).shape if x.rank else (), _reader(_slices))
 OPS.add("gather", _gathered_shape, _reader(lambda x, axis, index, _: Selection.along_axis(x, axis, index)))
 OPS.add(

@@ -7,14 +7,14 @@ from typing import Any
 from vk_aten.table import full_names
 from vkcore.plugin import GPU_DTYPES, Decomposition
 
-# In decompositions.py.
+# These are decomposed by the functions in decompositions.py.
 _OURS = (
     "addbmm var_mean.correction native_dropout searchsorted.Scalar bucketize.Tensor bucketize.Scalar _cdist_forward "
     "_pdist_forward _embedding_bag _embedding_bag_forward_only kthvalue median median.dim nanmedian nanmedian.dim put "
     "index_reduce special_spherical_bessel_j0 polygamma _trilinear histc unbind_copy.int fmax fmin lcm "
     "round.decimals linalg_vector_norm"
 )
-# PyTorch has these, but does not apply them when it exports.
+# PyTorch has decompositions for these, but does not apply them when it exports.
 _PYTORCHS = (
     "addmv dist as_strided_copy narrow_copy permute_copy view_copy new_empty_strided "
     "native_batch_norm _native_batch_norm_legit_functional _batch_norm_no_update _batch_norm_with_update_functional"
@@ -32,13 +32,13 @@ def _decompose(name: str, is_ours: bool, *args: Any, **kwargs: Any) -> Any:
     function = getattr(decompositions, packet) if is_ours else torch._decomp.decomposition_table.get(op)
     dtypes = [getattr(arg, "dtype", arg) for arg in (*args, *kwargs.values())]
     on_gpu = all(str(d).removeprefix("torch.") in GPU_DTYPES for d in dtypes if isinstance(d, torch.dtype))
-    # What would stay on the CPU anyway is faster and more exact there in one piece.
+    # An op with a dtype that the GPU lacks stays on the CPU, where it is faster and more exact in one piece.
     if function is None or not on_gpu or getattr(_inside, "op", None) is op:
         return NotImplemented
     results = function(*args, **kwargs)
     if not (isinstance(results, tuple) and any(result is None for result in results)):
         return results
-    # A result of None comes from the op itself, which is dead code unless something reads that result.
+    # Where the decomposition gives None, use the result of the original op. That op is dropped if nothing reads it.
     _inside.op = op
     try:
         originals = op(*args, **kwargs)
@@ -47,7 +47,7 @@ def _decompose(name: str, is_ours: bool, *args: Any, **kwargs: Any) -> Any:
     return tuple(original if new is None else new for new, original in zip(results, originals, strict=True))
 
 
-# Made once: the compiler caches its tables by these records.
+# The records are made only once, because the compiler uses them as the key of a cache.
 RECORDS = tuple(
     Decomposition(name, partial(_decompose, name, names is _OURS))
     for names in (_OURS, _PYTORCHS)

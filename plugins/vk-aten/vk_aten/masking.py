@@ -22,15 +22,16 @@ def _masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tens
     if source.numel:
         places = compute_integers(call, "sub", (counts, 1, 1), call.empty(flags.shape, "int32"))
         places = compute_integers(call, "mul", (places, flags), call.empty(flags.shape, "int32"))
-    else:  # any set flag then points past the stand-in, and fails
+    else:
+        # Use a dummy source of one element. Any set flag then points past its end and fails, as it should.
         source, places = fill(call, 0, call.empty((1,), y.dtype)), counts
     selection = Selection.by_indices(call.reshape(source, (source.numel,)), [places], wraps=False)
     return choose(call, mask, selection.read(call, call.empty(y.shape, y.dtype)), x, y)
 
 
 def refuse_counted_masks(node: Node) -> str | None:
-    """For index_put: one mask is fine, if all that it picks get the same values."""
-    x, indices, values, _ = node.args
+    """Refuses an index_put with a mask, unless that is its only index and all that it picks get the same values."""
+    x, indices, values = node["self"], node["indices"], node["values"]
     if not has_mask(indices):
         return None
     (axis, mask), *others = [(axis, index) for axis, index in enumerate(indices) if index is not None]

@@ -37,7 +37,7 @@ def _bmm(call: Call, a: Tensor, b: Tensor) -> None:
 
 
 def _is_projection(node: Node) -> str | None:
-    _, weight, bias = node.args
+    weight, bias = node["weight"], node["bias"]
     is_regular = weight.rank == 2 and (bias is None or bias.shape == weight.shape[:1])
     return None if is_regular else "its weight and bias do not have one row for each output feature"
 
@@ -54,12 +54,12 @@ def impls() -> Iterator[OpImpl]:
         dtypes=FLOATS,
         accepts=_is_projection,
         takes_epilogue=True,
-        feature_args=(1, 2),
-        half_args=(0, 1),
+        feature_args=["weight", "bias"],
+        half_args=["input", "weight"],
     )
-    for op, build, operands in ((MM, _mm, (0, 1)), (ADDMM, _addmm, (1, 2)), (BMM, _bmm, (0, 1))):
-        yield OpImpl(op, build, dtypes=FLOATS, takes_epilogue=True, half_args=operands)
-    # The rest, into which nothing can be fused: integers, and linear with a vector for a weight or a broadcast bias.
+    for op, build, left in ((MM, _mm, "self"), (ADDMM, _addmm, "mat1"), (BMM, _bmm, "self")):
+        yield OpImpl(op, build, dtypes=FLOATS, takes_epilogue=True, half_args=[left, "mat2"])
+    # These take the remaining cases, without fusion: integers, and linear with a vector weight or a broadcast bias.
     for op, plain in ((LINEAR, _linear), (MM, _mm), (ADDMM, _addmm), (BMM, _bmm)):
         yield OpImpl(op, plain, dtypes=FLOATS | INTEGERS, accepts=_is_plain, priority=-1)  # type: ignore[arg-type]
 

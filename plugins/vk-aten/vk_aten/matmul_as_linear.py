@@ -1,27 +1,29 @@
-"""Spells every product with a constant matrix as aten.linear, so that other passes need know only that op."""
+"""Rewrites every product with a constant matrix as aten.linear, so that other passes need to know only that op."""
 
 from typing import Any
 
-from vkcore.plugin import FLOATS, Graph, Node, PassContext, Value
+from vkcore.plugin import FLOATS, Graph, Node, PassContext, Trait, Value
 
 LINEAR = "aten.linear.default"
-_VIEWS = ("aten.view.default", "aten._unsafe_view.default")
+_MM, _ADDMM = "aten.mm.default", "aten.addmm.default"
 
 
 def as_linear(graph: Graph, context: PassContext) -> int:
-    products = graph.find("aten.mm.default", "aten.addmm.default")
+    products = graph.find(_MM, _ADDMM)
     constants = {_identity(value): value for value in graph.values() if value.is_constant} if products else {}
     count = 0
     for node in products:
-        args: tuple[Any, ...] = node.args if len(node.args) > 2 else (None, *node.args, 1, 1)
-        bias, x, matrix, beta, alpha = args
+        if node.op == _ADDMM:
+            x, matrix, bias, beta, alpha = node["mat1"], node["mat2"], node["self"], node["beta"], node["alpha"]
+        else:
+            x, matrix, bias, beta, alpha = node["self"], node["mat2"], None, 1, 1
         is_plain = (beta, alpha) == (1, 1) and (bias is None or bias.shape == matrix.shape[1:])
         if not (is_plain and matrix.is_constant and matrix.dtype in FLOATS):
             continue
         weight = Value.constant(matrix.data.T, matrix.name, matrix.dtype)
-        weight = constants.setdefault(_identity(weight), weight)  # a tied weight stays one constant
-        x, result = _without_flattening(graph, x, node)
-        graph.replace(result, graph.add(LINEAR, (x, weight, bias), result.like()))
+        weight = constants.setdefault(_identity(weight), weight)  # A tied weight must stay a single constant.
+        x, result = _without_flattening(graph, x, node, context.ops_with(Trait.RESHAPE))
+        graph.replace(result, graph.add(LINEAR, {"input": x, "weight": weight, "bias": bias}, result.like()))
         count += 1
     return count
 
@@ -31,11 +33,11 @@ def _identity(constant: Value) -> tuple[Any, ...]:
     return constant.data.ctypes.data, constant.data.strides, constant.data.dtype, constant.shape, constant.dtype
 
 
-def _without_flattening(graph: Graph, x: Value, product: Node) -> tuple[Value, Value]:
-    """The operand and result outside the views that flatten the leading axes and restore them, if there are such."""
-    flatten, restore = x.made_by(*_VIEWS), graph.sole_user(product.output)
-    if flatten and restore and restore.op in _VIEWS:
-        source = flatten.args[0]
+def _without_flattening(graph: Graph, x: Value, product: Node, reshapes: frozenset[str]) -> tuple[Value, Value]:
+    """The product's input and result. If reshapes flatten the leading axes and restore them, those outside them."""
+    flatten, restore = x.made_by(*reshapes), graph.sole_user(product.output)
+    if flatten and restore and restore.op in reshapes:
+        source = flatten.source
         if source.shape[-1:] == x.shape[-1:] and restore.output.shape == (*source.shape[:-1], product.output.shape[-1]):
             return source, restore.output
     return x, product.output

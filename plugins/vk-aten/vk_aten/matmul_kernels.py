@@ -1,18 +1,16 @@
 """Dispatches `alpha * a @ b.T + beta * bias` for a [batch, rows, depth] and b [batch, cols, depth]."""
 
-from vkcore.plugin import FLOATS, Call, Part, Shader, Tensor, tile
+from vkcore.plugin import FLOATS, Call, Part, Shader, Tensor, tile, tuning
 
 TILED, MATRIX, VECTOR, INTEGER = (
     Shader(__file__, name) for name in ("matmul", "matmul_matrix", "matmul_vector", "matmul_integer")
 )
-_VECTOR_ROWS = 4  # a lane finishes each, and subgroups may be this narrow
-_LOOP_DEPTH = 1 << 15  # some drivers end longer loops silently
 
 
 def multiply(
     call: Call, a: Tensor, b: Tensor, bias: Tensor | None = None, beta: float = 1, alpha: float = 1, left: int = 0
 ) -> None:
-    """Writes the call's result, after its norm and through its epilogue.
+    """Writes the product into the call's result, applying `call.norm` to `a` and `call.epilogue` to the product.
 
     `bias` broadcasts to [batch * rows, cols]. `left` is the position of `a` among the op's arguments.
     """
@@ -21,12 +19,12 @@ def multiply(
     if call.dtypes[0] not in FLOATS:
         _multiply_integers(call, a, b, bias, int(beta), int(alpha))
         return
-    if alpha == 0:  # as in BLAS, the operands are then not read, so their NaNs do not spread
+    if alpha == 0:  # As in BLAS, the operands are then not read, so their NaNs do not reach the result.
         a, b, depth = a.narrow(2, 0, 0), b.narrow(2, 0, 0), 0
     store = call.store_with_epilogue()
-    store.constants["WHOLE_QUADS"] &= cols > 1  # a product with a vector has one column, whatever its last axis
+    store.constants["WHOLE_QUADS"] &= cols > 1  # A product with a vector has one column, whatever its shape says.
     parts = [store, _bias(call, bias, beta, alpha)]
-    if rows <= _VECTOR_ROWS and 0 < depth <= _LOOP_DEPTH and b.strides[2] == 1:
+    if rows <= call.features.tuning.matvec.most_rows and 0 < depth <= tuning.LONGEST_DOT_PRODUCT and b.strides[2] == 1:
         _multiply_vectors(call, a, b, parts)
         return
     on_matrix_units = bool(call.features.matrix_size) and b.dtype == "float16" and call.may_halve(a, left)
@@ -65,7 +63,7 @@ def _multiply_vectors(call: Call, a: Tensor, b: Tensor, parts: list[Part]) -> No
     call.dispatch(
         VECTOR,
         threads=batch * -(-cols // 2) * call.features.subgroup_size,
-        workgroup=128,
+        workgroup=call.features.tuning.matvec.workgroup,
         reads={"scale": scale and call.dense(scale.broadcast_to((depth,)))},
         params={"batches": batch, "cols": cols, "depth": depth, "eps": float(eps)},
         constants={"ROWS": rows, "NORM": bool(call.norm)},
@@ -76,8 +74,8 @@ def _multiply_vectors(call: Call, a: Tensor, b: Tensor, parts: list[Part]) -> No
 def _multiply_integers(call: Call, a: Tensor, b: Tensor, bias: Tensor | None, beta: int, alpha: int) -> None:
     (batch, rows, depth), cols = a.shape, b.shape[1]
     y = call.reshape(call.output(), (batch * rows, cols))
-    for start in range(0, max(depth, 1), _LOOP_DEPTH):
-        length = min(depth - start, _LOOP_DEPTH)
+    for start in range(0, max(depth, 1), tuning.LONGEST_DOT_PRODUCT):
+        length = min(depth - start, tuning.LONGEST_DOT_PRODUCT)
         line, step = bias.strides if bias else (0, 0)
         sizes = {"count": y.numel, "rows": rows, "cols": cols, "depth": length, "bias_line": line, "bias_step": step}
         call.dispatch(

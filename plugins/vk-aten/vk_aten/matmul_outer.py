@@ -1,4 +1,4 @@
-"""Spells a product of depth 1 as a multiplication, which fuses and keeps float32 operands whole.
+"""Rewrites a matrix product of depth 1 as an elementwise multiplication, which can fuse and is never done in float16.
 
 Rotary angles are often made this way, from positions that float16 cannot hold.
 """
@@ -10,8 +10,8 @@ def outer_products(graph: Graph, context: PassContext) -> int:
     products = [
         node
         for node in graph.find("aten.mm.default", "aten.bmm.default")
-        if node.args[0].shape[-1] == 1 and node.output.dtype in FLOATS
+        if node["self"].shape[-1] == 1 and node.output.dtype in FLOATS
     ]
     for node in products:
-        graph.edit(node, op="aten.mul.Tensor")
+        graph.edit(node, op="aten.mul.Tensor", args={"other": node["mat2"]})
     return len(products)

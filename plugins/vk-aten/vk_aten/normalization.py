@@ -1,4 +1,4 @@
-"""Softmax and the norms: one dispatch where a row fits in a workgroup's registers, else reductions and a formula."""
+"""Softmax and the norms. A row that fits in a workgroup's registers takes one dispatch, and a longer row several."""
 
 import math
 from collections.abc import Sequence
@@ -14,29 +14,33 @@ from vkcore.plugin import FLOATS, Call, Expr, Shader, Tensor, walk
 
 OPS = Table()
 NORMALIZE = Shader(__file__, "normalize")
-_SOFTMAX, _LOG_SOFTMAX, _STANDARDIZE = range(3)  # as in normalize.comp
-_WIDEST = 256 * 32
+_SOFTMAX, _LOG_SOFTMAX, _STANDARDIZE = range(3)  # The same numbers are in normalize.comp.
 Pair = Sequence[Tensor | None]
+
+
+def _fits_registers(call: Call, width: int) -> bool:
+    tuned = call.features.tuning.rows
+    return width <= tuned.most_lanes * tuned.most_held_items
 
 
 def _normalize_rows(
     call: Call, mode: int, x: Tensor, y: Tensor, width: int, affine: Pair, statistics: Pair, run: int, eps: float
 ) -> None:
-    rows, subgroup = x.numel // width, call.features.subgroup_size
-    by_subgroup = width <= 4 * subgroup
-    lanes = subgroup if by_subgroup else min(power_of_two(-(-width // 4)), 256)
+    rows, subgroup, tuned = x.numel // width, call.features.subgroup_size, call.features.tuning.rows
+    by_subgroup = width <= tuned.items * subgroup
+    lanes = subgroup if by_subgroup else min(power_of_two(-(-width // tuned.items)), tuned.most_lanes)
     items = -(-width // lanes)
     channels = max((tensor.numel for tensor in affine if tensor), default=width)
     call.dispatch(
         NORMALIZE,
         threads=rows * lanes,
-        workgroup=128 if by_subgroup else lanes,
+        workgroup=tuned.short_row_workgroup if by_subgroup else lanes,
         reads={"x": x, "weight": affine[0], "bias": affine[1]},
         writes={"y": y, "means": statistics[0], "scales": statistics[1]},
         params={"rows": rows, "width": width, "channels": channels, "run": run, "eps": float(eps)},
         constants={
             "MODE": mode,
-            "ITEMS": 4 if items <= 4 else power_of_two(items),
+            "ITEMS": tuned.items if items <= tuned.items else power_of_two(items),
             "BY_SUBGROUP": by_subgroup,
             "BY_COLUMN": run == 1 and channels == width,
         },
@@ -46,7 +50,7 @@ def _normalize_rows(
 
 def _softmax(mode: int, call: Call, x: Tensor, axis: int, half_to_float: bool) -> None:
     x, y = axis_last(x, axis), axis_last(call.output(), axis)
-    if x.shape[-1] <= _WIDEST:
+    if _fits_registers(call, x.shape[-1]):
         return _normalize_rows(call, mode, x, y, x.shape[-1], (None, None), (None, None), 1, 0)
     top, total = (call.empty((*x.shape[:-1], 1), "float32") for _ in range(2))
     reduce(call, Combine.MAXIMUM, x, [x.rank - 1], top)
@@ -73,14 +77,18 @@ def _standard_score(x: Expr, mean: Expr, variance: Expr, eps: float, weight: Exp
 
 
 def _standardize(call: Call, x: Tensor, y: Tensor, axes: Sequence[int], affine: Pair, run: int, eps: float) -> None:
-    """Over `axes`. `affine` broadcasts to `x`; with those axes last, each item serves `run` elements in turn."""
+    """Write into `y` the result of giving `x` a mean of 0 and a variance of 1 over `axes`.
+
+    `affine` is a weight and a bias that broadcast to `x`. With `axes` moved last, each of their elements applies to
+    `run` consecutive elements of `x`.
+    """
     means, scales = (call.output(index) if call.used[index] else None for index in (1, 2))
     width = math.prod(x.shape[axis] for axis in axes)
     if not x.numel:
         for statistic, value in ((means, 0.0), (scales, math.nan)):
             if statistic:
                 fill(call, value, statistic)
-    elif width <= _WIDEST:
+    elif _fits_registers(call, width):
         dense = [tensor and call.dense(tensor) for tensor in affine]
         _normalize_rows(
             call, _STANDARDIZE, axes_last(x, axes), axes_last(y, axes), width, dense, (means, scales), run, eps

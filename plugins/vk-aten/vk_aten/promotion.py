@@ -28,7 +28,10 @@ def _category(dtype: str) -> int:
 
 
 def common_dtype(args: Iterable[Any]) -> str:
-    """Tensors with axes decide, unless a 0-dim tensor or a number is of a higher category."""
+    """The dtype that PyTorch promotes to.
+
+    Tensors with axes decide it, unless a 0-dim tensor or a number is of a higher category: bool, integer, float.
+    """
     tiers: tuple[list[str], ...] = ([], [], [])
     for arg in args:
         if isinstance(arg, Tensor | Value | int | float):

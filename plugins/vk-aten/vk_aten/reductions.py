@@ -12,12 +12,11 @@ from vkcore.plugin import FLOATS, Call, Shader, Tensor, walk
 
 OPS = Table()
 REDUCE = Shader(__file__, "reduce_rows")
-_ITEMS = 64  # most elements that one thread reads in a round
 Axes = int | Sequence[int] | None
 
 
 class Combine(IntEnum):
-    """As in combine.glsl."""
+    """The ways to combine two numbers. The same codes are in combine.glsl."""
 
     SUM = 0
     PRODUCT = 1
@@ -43,7 +42,12 @@ def reduce(
     centre: Tensor | None = None,
     divisor: float | None = None,
 ) -> None:
-    """Into dense `y` and `places`, which have an element for each position along the other axes."""
+    """Reduce `x` over `axes` into `y`. For a maximum or minimum, `places` gets the index of the element picked.
+
+    Both are dense, and have one element for each position along the other axes. With `centre`, the squared distances
+    from it are reduced instead. With `divisor`, the result is divided by it.
+    """
+    tuned = call.features.tuning.rows
     axes = sorted(axes) if places else sorted(axes, key=lambda axis: -x.strides[axis])
     width = math.prod(x.shape[axis] for axis in axes)
     rows = math.prod(size for axis, size in enumerate(x.shape) if axis not in axes)
@@ -54,8 +58,10 @@ def reduce(
     across = bool(strides) and min(strides)[1] not in axes
     x, x_places = axes_last(x, axes), None
     while True:
-        lanes = min(power_of_two(width // 4), 256 // min(power_of_two(rows), 32) if across else 256)
-        chunks = max(-(-width // (lanes * _ITEMS)), 1)
+        neighbours = min(power_of_two(rows), tuned.neighbouring_rows) if across else 1
+        lanes = min(power_of_two(width // tuned.items), tuned.most_lanes // neighbours)
+        chunk = lanes * tuned.most_reduced_items
+        chunks = max(-(-width // chunk), 1)
         partials, partial_places = y, places
         if chunks > 1:
             partials = call.empty((rows, chunks), wide_dtype(is_real))
@@ -63,10 +69,10 @@ def reduce(
         call.dispatch(
             REDUCE,
             threads=rows * chunks * lanes,
-            workgroup=min(max(power_of_two(rows * chunks * lanes), 64), 256),
+            workgroup=min(max(power_of_two(rows * chunks * lanes), tuned.least_workgroup), tuned.most_lanes),
             reads={"x": x, "x_places": x_places, "centre": centre},
             writes={"y": partials, "y_places": partial_places},
-            params={"rows": rows, "width": width, "chunk": lanes * _ITEMS, "chunks": chunks, "divisor": divisor or 0.0},
+            params={"rows": rows, "width": width, "chunk": chunk, "chunks": chunks, "divisor": divisor or 0.0},
             constants={
                 "OP": int(op),
                 "IS_REAL": is_real,
@@ -91,13 +97,13 @@ def moments(call: Call, x: Tensor, axes: Sequence[int], variance: Tensor, correc
 
 
 def cast_first(call: Call, x: Tensor, dtype: str | None) -> Tensor:
-    """`x` as an op with a `dtype` argument sees it. Kernels widen by themselves."""
+    """`x` cast to an op's `dtype` argument. A cast that only widens is skipped, since the kernels do that anyway."""
     widens = dtype in (None, x.dtype, "float32") or (dtype == "int64" and x.dtype not in FLOATS)
     return x if widens else call.dense(x, dtype)
 
 
 def _axes(x: Tensor, axes: Axes) -> list[int]:
-    """None and () mean all."""
+    """The axes to reduce, counted from the front. None and () both mean all of them."""
     return wrap_axes([axes] if isinstance(axes, int) else axes or range(x.rank), x.rank)
 
 

@@ -11,20 +11,21 @@ from vkcore.plugin import FLOATS, Call, Expr, Shader, Tensor, walk
 
 OPS = Table()
 SCAN = Shader(__file__, "scan")
-_ITEMS = 4  # as in scan.comp
+_ITEMS = 4  # Each thread of scan.comp takes this many neighbouring elements.
 
 
 def scan_rows(call: Call, op: Combine, x: Tensor, y: Tensor) -> Tensor:
-    """Along the last axis, into `y`."""
+    """Write the running `op` along the last axis of `x` into `y`, and return `y`."""
+    tuned = call.features.tuning.rows
     width, is_real = x.shape[-1], y.dtype in FLOATS
-    lanes = min(power_of_two(-(-width // _ITEMS)), 256)
+    lanes = min(power_of_two(-(-width // _ITEMS)), tuned.most_lanes)
     rows, chunks = x.numel // width, -(-width // (lanes * _ITEMS))
 
     def run(carries: Tensor | None, target: Tensor | None, totals: Tensor | None) -> None:
         call.dispatch(
             SCAN,
             threads=rows * chunks * lanes,
-            workgroup=max(lanes, 64),
+            workgroup=max(lanes, tuned.least_workgroup),
             reads={"x": x, "carries": carries},
             writes={"y": target, "totals": totals},
             params={"rows": rows, "width": width, "chunks": chunks},
@@ -50,7 +51,7 @@ def _running_extreme(op: Combine, call: Call, x: Tensor, axis: int) -> None:
     best = scan_rows(call, op, x, axis_last(call.output(0), axis))
     if not call.used[1]:
         return
-    if best.dtype != x.dtype:  # stored as halves, they no longer equal their sources
+    if best.dtype != x.dtype:  # Once rounded to float16, the extremes no longer equal the elements they came from.
         best = scan_rows(call, op, x, call.empty(x.shape, x.dtype))
     leads = call.empty(x.shape, "bool")
     if x.dtype in FLOATS:

@@ -20,7 +20,6 @@ from vkcore.plugin import FLOATS, Call, Shader, Tensor, walk
 
 OPS = Table()
 SCATTER = Shader(__file__, "scatter")
-_ROUND = 1024  # most duplicates that one thread combines
 _REDUCTIONS = {
     "sum": Combine.SUM,
     "add": Combine.SUM,
@@ -34,7 +33,7 @@ _REDUCTIONS = {
 
 
 def write(call: Call, selection: Selection, values: Tensor, op: Combine, includes_self: bool = True) -> None:
-    """Combine `values`, which have the selection's shape, into its elements."""
+    """Combine each selected element with the matching element of `values`, which has the selection's shape."""
     if not values.numel:
         return
     offsets, entries = selection.offsets(call), None
@@ -45,10 +44,11 @@ def write(call: Call, selection: Selection, values: Tensor, op: Combine, include
     order = sorted(range(values.rank), key=lambda axis: axis not in selection.index_axes)
     values, y, width = values.permute(order), selection.source, values.numel // count
     is_real = y.dtype in FLOATS
-    partials = call.empty((count, width), wide_dtype(is_real)) if count > _ROUND and op != Combine.REPLACE else None
+    per_round = call.features.tuning.rows.most_scattered_items
+    partials = call.empty((count, width), wide_dtype(is_real)) if count > per_round and op != Combine.REPLACE else None
     gap = 1
     while True:
-        span = min(gap * _ROUND, count) if partials else count
+        span = min(gap * per_round, count) if partials else count
         call.dispatch(
             SCATTER,
             threads=values.numel,
@@ -124,5 +124,5 @@ def _scatter(
 
 
 OPS.add("scatter.src scatter.reduce scatter_reduce.two", _scatter_shape, _scatter)
-OPS.add("scatter.value scatter.value_reduce", _scatter_shape, _scatter, live_ints=(3,), accepts=refuse_complex)
+OPS.add("scatter.value scatter.value_reduce", _scatter_shape, _scatter, live_ints=["value"], accepts=refuse_complex)
 OPS.add("scatter_add", _scatter_shape, partial(_scatter, reduction="sum"))

@@ -10,25 +10,29 @@ from vk_aten.shapes import Shape, at_least_1d, broadcast, require, with_size, wr
 from vkcore.plugin import Call, Shader, Tensor, Value, walk
 
 LOOKUP = Shader(__file__, "lookup")
-_MOST_INDICES = 3  # in one dispatch
+_MOST_INDICES = 3  # lookup.comp takes this many index tensors in one dispatch.
 
 
 class Index(NamedTuple):
-    positions: Tensor  # broadcasts to the selection's shape
-    size: int  # of the axis that it indexes
+    positions: Tensor  # This broadcasts to the selection's shape.
+    size: int  # The size of the axis that it indexes.
     stride: int
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The element at a position lies in `source` at that position's dot product with `strides`, plus the indices'."""
+    """A tensor of `shape` whose elements are chosen from `source`.
+
+    An element's offset in `source` is the dot product of its position with `strides`, plus each index's value at
+    that position times that index's stride.
+    """
 
     source: Tensor
     shape: Shape
     strides: Shape
     indices: tuple[Index, ...]
-    index_axes: range  # where the indices may vary
-    wraps: bool = False  # negative indices count from the end
+    index_axes: range  # The axes along which the indices may vary.
+    wraps: bool = False  # True if negative indices count from the end.
 
     @staticmethod
     def by_indices(x: Tensor, indices: Sequence[Tensor | None], wraps: bool = True) -> Selection:
@@ -51,7 +55,7 @@ class Selection:
 
     @staticmethod
     def along_axis(x: Tensor, axis: int, index: Tensor) -> Selection:
-        """As `torch.gather` reads and `torch.scatter` writes."""
+        """The elements that `torch.gather` reads and `torch.scatter` writes."""
         x, index, axis = at_least_1d(x), at_least_1d(_checked(index)), wrap_axis(axis, x.rank)
         pairs = zip(with_size(index.shape, axis), with_size(x.shape, axis), strict=False)
         fits = index.rank == x.rank and all(wanted <= size for wanted, size in pairs)
@@ -61,15 +65,15 @@ class Selection:
 
     @property
     def base(self) -> Tensor:
-        """Its elements if every index were 0."""
+        """The elements that would be selected if every index were 0."""
         return replace(self.source, shape=self.shape, strides=self.strides)
 
     def read(self, call: Call, target: Tensor) -> Tensor:
-        """Copy its elements into dense `target`."""
+        """Copy the selected elements into dense `target`."""
         return self._look_up(call, self.source, self.indices, self.base, target)
 
     def offsets(self, call: Call) -> Tensor:
-        """The offset of each position along `index_axes`, flat. This checks every index."""
+        """A vector of the offsets that the indices give, one for each position along `index_axes`. It checks them."""
         shape = tuple(size if axis in self.index_axes else 1 for axis, size in enumerate(self.shape))
         base = replace(self.base, shape=shape)
         return self._look_up(call, None, self.indices, base, call.empty((base.numel,), "int32"))

@@ -14,7 +14,7 @@ def require(condition: object, problem: str) -> None:
 
 
 def require_integers(*results: Tensor | None) -> None:
-    """For shaders that call `store_int`, which would leave most of a float tensor unwritten."""
+    """Refuse float results for a shader that calls `store_int`, which would leave most of their bytes unwritten."""
     require(not any(y and y.dtype in FLOATS for y in results), "it gives integers or bools, not floats")
 
 
@@ -23,7 +23,7 @@ def same_shape(x: Tensor, *_: Any) -> Shape:
 
 
 def wrap_axis(axis: int, rank: int) -> int:
-    """A 0-dim tensor counts as having one axis."""
+    """`axis` counted from the front. A 0-dim tensor counts as having one axis."""
     rank = max(rank, 1)
     require(-rank <= axis < rank, f"axis {axis} is outside a tensor of rank {rank}")
     return axis % rank
@@ -64,5 +64,5 @@ def axis_last(x: Tensor, axis: int) -> Tensor:
 
 
 def power_of_two(count: int) -> int:
-    """The least one that is at least `count`."""
+    """The smallest power of two that is at least `count`."""
     return 1 << max(count - 1, 0).bit_length()

@@ -1,4 +1,4 @@
-"""A stable merge sort, in which each element finds its own rank by binary search; and that search alone."""
+"""Sorting and searchsorted. The sort is a stable merge sort in which each element finds its rank by binary search."""
 
 from typing import Any
 
@@ -10,21 +10,21 @@ from vkcore.plugin import Call, Shader, Tensor, walk
 
 OPS = Table()
 MERGE, SEARCH = Shader(__file__, "merge"), Shader(__file__, "search")
-_FIRST_WAYS, _WAYS = 64, 8  # runs merged at once
 
 
 def sort_rows(call: Call, x: Tensor, values: Tensor, places: Tensor, descending: bool = False) -> None:
-    """Sort along the last axis into dense `values` and `places`, whose rows may be shorter."""
+    """Sort along the last axis into dense `values` and `places`, which keep only the first few if they are narrower."""
+    tuned = call.features.tuning.rows
     require_integers(places)
     width, keep = x.shape[-1], values.shape[-1]
-    run, merged, x_places = 1, min(_FIRST_WAYS, width), None
+    run, merged, x_places = 1, min(tuned.first_merge_ways, width), None
     while True:
         is_last = merged == width
         y, y_places = (values, places) if is_last else (call.empty(x.shape, x.dtype), call.empty(x.shape, "int32"))
         call.dispatch(
             MERGE,
             threads=x.numel,
-            workgroup=64,
+            workgroup=tuned.least_workgroup,
             reads={"x": x, "x_places": x_places},
             writes={"y": y, "y_places": y_places},
             params={
@@ -40,7 +40,7 @@ def sort_rows(call: Call, x: Tensor, values: Tensor, places: Tensor, descending:
         )
         if is_last:
             return
-        x, x_places, run, merged = y, y_places, merged, min(merged * _WAYS, width)
+        x, x_places, run, merged = y, y_places, merged, min(merged * tuned.merge_ways, width)
 
 
 def _sort(call: Call, x: Tensor, axis: int, descending: bool) -> None:

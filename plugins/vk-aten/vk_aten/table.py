@@ -1,4 +1,4 @@
-"""Where each module of this plugin lists its ops."""
+"""The table in which each module of this plugin lists its kernels and their resize functions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +24,7 @@ class Table:
             self.resizers.append(ResizeFn(op, resize))
 
     def op(self, names: str, resize: Function, **options: Any) -> Callable[[Function], Function]:
-        """`add`, as a decorator of the builder."""
+        """A decorator that adds the function below it as the `build` of these ops."""
 
         def register(build: Function) -> Function:
             self.add(names, resize, build, **options)

@@ -108,7 +108,7 @@ OPS.add(
 
 
 def strided_view(x: Tensor, sizes: Sequence[int], strides: Sequence[int], offset: int | None) -> Tensor:
-    """Of dense `x`. The compiler has restated the strides in terms of its elements in row-major order."""
+    """`as_strided` of dense `x`. The compiler has restated the strides for x's elements in row-major order."""
     view = x.strided(sizes, strides, offset or 0)
     require(not view.numel or x.extent[0] <= view.extent[0] <= view.extent[1] <= x.extent[1], "it leaves its tensor")
     return view

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from vk_attention import general, kernels, ops, rewrite, spelled_out
-from vkcore.plugin import OpImpl, Pass, Pattern, ResizeFn, hookimpl
+from vkcore.plugin import OpImpl, OpSchema, Pass, Pattern, ResizeFn, hookimpl
 
 VKCORE_API = 1
 
@@ -21,10 +21,12 @@ def vk_pass() -> Iterator[Pass]:
 
 
 @hookimpl
-def vk_op_impl() -> Iterator[OpImpl]:
-    yield OpImpl(ops.SDPA, general.build_sdpa, accepts=ops.accepts_sdpa, half_args=(0, 1, 2))
-    yield OpImpl(ops.ATTENTION, kernels.build_attention, accepts=ops.accepts_attention, half_args=(0, 1, 2))
-    yield OpImpl(ops.CACHED, kernels.build_cached, accepts=ops.accepts_attention, half_args=(0, 1, 2, 6, 7))
+def vk_op_impl() -> Iterator[OpImpl | OpSchema]:
+    yield from ops.SCHEMAS
+    operands = ("query", "key", "value")
+    yield OpImpl(ops.SDPA, general.build_sdpa, accepts=ops.accepts_sdpa, half_args=operands)
+    yield OpImpl(ops.ATTENTION, kernels.build_attention, accepts=ops.accepts_attention, half_args=operands)
+    yield OpImpl(ops.CACHED, kernels.build_cached, accepts=ops.accepts_attention, half_args=(*operands, *ops.CACHES))
     yield OpImpl(ops.SPANS, kernels.build_spans)
     yield OpImpl(ops.SLOTS, kernels.build_slots)
 

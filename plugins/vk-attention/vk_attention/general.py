@@ -1,4 +1,4 @@
-"""scaled_dot_product_attention in full: any rank, with batches and masks that broadcast."""
+"""The kernel for every form of scaled_dot_product_attention: any rank, with batches and masks that broadcast."""
 
 import math
 
@@ -45,7 +45,7 @@ def build_sdpa(
 
     def four_axes(x: Tensor, head_count: int, rows: int, width: int) -> Tensor:
         if x.rank > 2 and x.shape[-3] not in (1, head_count):
-            # k and v are grouped differently: repeat one's heads.
+            # k and v have different numbers of heads, so repeat the heads of the one that has fewer.
             shape, strides = list(x.shape), list(x.strides)
             shape.insert(-2, head_count // shape[-3])
             strides.insert(-2, 0)

@@ -4,15 +4,15 @@ import math
 from typing import Any
 
 from vk_attention.ops import Scoring, spans_shape
-from vkcore.plugin import Call, Part, Shader, Tensor
+from vkcore.plugin import Call, Part, Shader, Tensor, tuning
 
 MASK_SPANS, CACHE_SLOTS, CACHE_WRITE, ATTEND, ATTEND_MATRIX, ATTEND_ONE = (
     Shader(__file__, name)
     for name in ("mask_spans", "cache_slots", "cache_write", "attend", "attend_matrix", "attend_one")
 )
-_HEADS_LAST = (0, 2, 1, 3)  # the layout that the output projection wants
-_MAX_SPLITS = 16
-_SHORT_KEYS = 1 << 14  # no driver cuts a loop over this many short
+_HEADS_LAST = (0, 2, 1, 3)  # The result is stored in this order of axes, so the output projection needs no copy.
+# attend_one.comp has 256 threads. Four of them share a key, and each of a head's elements needs one.
+_KEYS_PER_PASS, _WIDEST_SINGLE_HEAD = 64, 256
 
 
 def build_spans(call: Call, mask: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ def build_attention(
 def attend(
     call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, spans: Tensor | None, scoring: Scoring, y: Tensor
 ) -> None:
-    """`y` is laid out heads last."""
+    """Write attention's result into `y`, which must be stored as [batch, queries, heads, head size]."""
     common = _scoring_part(call, q, k, mask, spans, scoring, y)
     if _takes_one(q, v) and k.numel:
         is_regular = k.shape[0] == 1 or k.strides[0] == math.prod(k.shape[1:])
@@ -124,7 +124,7 @@ def _scoring_part(
         constants={
             "MASK_AXES": sum(bit for bit, size in zip((4, 2, 1), mask_sizes, strict=True) if size > 1),
             "CAUSAL": bool(scoring.causal),
-            "ZERO_IF_HIDDEN": bool(scoring.zero_if_hidden) or not k.shape[2],  # a softmax over nothing has no NaN
+            "ZERO_IF_HIDDEN": bool(scoring.zero_if_hidden) or not k.shape[2],  # With no keys PyTorch gives zeros.
             "SCALE": float(scoring.scale),
             "SOFTCAP": float(scoring.softcap),
             "HEADS": q.shape[1],
@@ -135,24 +135,28 @@ def _scoring_part(
 
 
 def _takes_one(q: Tensor, v: Tensor) -> bool:
-    return q.shape[2] == 1 and q.shape[3] == v.shape[3] <= 256 and q.shape[3] % 8 == 0
+    """Whether the kernel for a single query can be used."""
+    return q.shape[2] == 1 and q.shape[3] == v.shape[3] <= _WIDEST_SINGLE_HEAD and q.shape[3] % 8 == 0
 
 
 def _packed_heads(call: Call, x: Tensor) -> tuple[Tensor, int]:
-    """[batch, heads, 1, dim] with each batch's heads side by side, and the step between batches."""
+    """`x`, of shape [batch, heads, 1, dim], with each batch's heads side by side, and the step between batches."""
     x = x if x.narrow(0, 0, 1).is_dense else call.dense(x)
     return x, x.strides[0] * (x.shape[0] > 1)
 
 
 def _decode_shape(call: Call, batch: int, heads: int, group: int, dim: int, keys: int) -> tuple[int, int, int]:
-    """Heads of a workgroup, passes of 64 keys in a tile, and workgroups that share the keys."""
-    # Sharing loads between heads pays only while the workgroups still outnumber the compute units.
-    most = min(4, int(batch * heads * _MAX_SPLITS / (1.5 * call.features.compute_units)))
+    """For a single query: the heads of a workgroup, the passes of a tile, and how many workgroups share the keys."""
+    tuned, compute_units = call.features.tuning.attention, call.features.compute_units
+    most = int(batch * heads * tuned.most_splits / (tuned.sharing_groups_per_unit * compute_units))
+    most = min(most, tuned.most_shared_heads)
     own_heads = max(count for count in range(1, max(most, 1) + 1) if group % count == 0)
-    passes = 2 if dim <= 128 else 1
+    passes = tuned.passes if dim <= tuned.wide_head else 1
     units = batch * heads // own_heads
-    # A power of two, so that a growing cache needs few pipelines.
-    wanted = min(-(-keys // (64 * passes)), 2 * call.features.compute_units // units, _MAX_SPLITS)
+    wanted = min(
+        -(-keys // (_KEYS_PER_PASS * passes)), tuned.groups_per_unit * compute_units // units, tuned.most_splits
+    )
+    # The splits are a power of two, so that a growing cache needs few pipelines. The shader adds them four at a time.
     return own_heads, passes, 1 if wanted < 2 else max(4, 1 << (wanted.bit_length() - 1))
 
 
@@ -188,10 +192,12 @@ def _attend_one(
 
 
 def _matrix_shape(call: Call, q: Tensor) -> tuple[int, int] | None:
-    """Queries of a workgroup and keys of a tile on matrix units, if some fit."""
+    """The queries of a workgroup and the keys of a tile on matrix units, or None if no tile fits the device."""
+    tuned = call.features.tuning.attention
     size, subgroup, dim = call.features.matrix_size, call.features.subgroup_size, q.shape[3]
-    rows = 4 * size
-    for tile in (64, 32) if size == 16 else (16,):  # many small matrices take minutes to compile
+    rows = tuned.matrix_subgroups * size
+    for tile in tuned.matrix_key_tiles if size == 16 else tuned.small_matrix_key_tiles:
+        # The size of the three shared arrays of attend_matrix.comp.
         shared = 16 * (max(2 * tile, rows) * (dim // 8 + 1) + rows * (tile // 4 + tile // 8 + 2)) + 16
         if shared <= call.features.shared_bytes and subgroup >= size and tile // 8 >= subgroup // size:
             return rows, tile
@@ -201,13 +207,17 @@ def _matrix_shape(call: Call, q: Tensor) -> tuple[int, int] | None:
 def _attend_many(call: Call, q: Tensor, k: Tensor, v: Tensor, common: Part) -> None:
     batch, heads, queries, dim = q.shape
     size, is_half = call.features.matrix_size, all(call.may_halve(x, place) for place, x in enumerate((q, k, v)))
-    shape = _matrix_shape(call, q) if size and is_half and dim % size == 0 and dim == v.shape[3] <= 128 else None
+    tuned = call.features.tuning.attention
+    is_wide = max(dim, v.shape[3]) > tuned.wide_head
+    shape = (
+        _matrix_shape(call, q) if size and is_half and dim % size == 0 and dim == v.shape[3] and not is_wide else None
+    )
     if shape:
         shader, (rows, tile), alignment = ATTEND_MATRIX, shape, 8
         workgroup, constants = rows // size * call.features.subgroup_size, {"MATRIX": size}
     else:
-        shader, rows, tile, alignment = ATTEND, 32, 16 if max(dim, v.shape[3]) <= 128 else 4, 4
-        workgroup, constants = 4 * rows, {"IS_LONG": k.shape[2] > _SHORT_KEYS}
+        shader, rows, tile, alignment = ATTEND, tuned.queries, tuned.wide_key_tile if is_wide else tuned.key_tile, 4
+        workgroup, constants = 4 * rows, {"IS_LONG": k.shape[2] > tuning.LONGEST_UNCHECKED_KEYS}
     tensors = {
         name: x if x.is_aligned(1 if x.shape[3] % 4 else alignment) else call.dense(x)
         for name, x in zip("qkv", (q, k, v), strict=True)

@@ -1,26 +1,36 @@
-"""The plugin's ops and their shapes. Tensors are [batch, heads, sequence, head size].
+"""The plugin's ops, the shapes of their results, and which nodes the kernels accept.
 
-vk.mask_spans(mask) -> spans
-vk.cache_slots(positions, capacity) -> slots
-vk.attention(q, k, v, mask, spans, scoring) -> y
-vk.cached_attention(q, new_k, new_v, mask, spans, scoring, k_cache, v_cache, slots, cos, sin, interleaved, rotated)
-    -> y, k_cache, v_cache
+Queries, keys and values are [batch, heads, sequence, head size].
 """
 
 from typing import Any, NamedTuple
 
-from vkcore.plugin import FLOATS, Node, Tensor
+from vkcore.plugin import FLOATS, Node, OpSchema, Tensor
 
 SDPA = "aten.scaled_dot_product_attention.default"
 SPANS, SLOTS, ATTENTION, CACHED = "vk.mask_spans", "vk.cache_slots", "vk.attention", "vk.cached_attention"
 MAX_HEAD_SIZE = 512
+CACHES = ("key_cache", "value_cache")
+ROTATION = ("cos", "sin", "interleaved", "rotated")  # These mean what they do in Trait.ROTARY_EMBEDDING.
+# The first four names are PyTorch's, so that one piece of code can read any kind of attention node.
+_ATTENTION_ARGUMENTS = ("query", "key", "value", "attn_mask", "spans", "scoring")
+SCHEMAS = (
+    # Finds, for each row of a mask, the range of keys that it lets a query see.
+    OpSchema(SPANS, ("mask",)),
+    # Checks positions against the size of a cache, and gives the row of the cache to write for each.
+    OpSchema(SLOTS, ("positions", "capacity")),
+    OpSchema(ATTENTION, _ATTENTION_ARGUMENTS),
+    # Rotates `query` and `key` if there are tables, writes `key` and `value` into the caches at `slots`, and attends
+    # to the caches. Its results are the attention's output and the two updated caches.
+    OpSchema(CACHED, (*_ATTENTION_ARGUMENTS, *CACHES, "slots", *ROTATION)),
+)
 
 
 class Scoring(NamedTuple):
     scale: float
-    softcap: float = 0.0  # scores become softcap * tanh(score / softcap), if it is not 0
+    softcap: float = 0.0  # Unless this is 0, each score becomes softcap * tanh(score / softcap).
     causal: bool = False
-    zero_if_hidden: bool = True  # what a query that sees no key gives: zeros, or else NaN
+    zero_if_hidden: bool = True  # If True, a query that sees no key gives zeros. Otherwise it gives NaN.
 
 
 def spans_shape(mask: Tensor) -> tuple[int, ...]:
@@ -78,8 +88,8 @@ def cached_shape(
 
 
 def accepts_attention(node: Node) -> str | None:
-    q, k, v, mask = node.args[:4]
-    tensors = [q, k, v, *node.outputs, *(node.args[6:8] if node.op == CACHED else ())]
+    q, k, v, mask = node["query"], node["key"], node["value"], node["attn_mask"]
+    tensors = [q, k, v, *node.outputs, *(node[name] for name in CACHES if node.op == CACHED)]
     if any(value.dtype not in FLOATS for value in tensors) or (mask and mask.dtype not in FLOATS | {"bool"}):
         return "attention takes floats, and a float or bool mask"
     if not all(
@@ -91,6 +101,6 @@ def accepts_attention(node: Node) -> str | None:
 
 
 def accepts_sdpa(node: Node) -> str | None:
-    if node.args[4] != 0:
+    if node["dropout_p"] != 0:
         return "dropout is random"
-    return accepts_attention(node) if isinstance(node.args[6], int | float | None) else "its scale is not fixed"
+    return accepts_attention(node) if isinstance(node["scale"], int | float | None) else "its scale is not fixed"

@@ -1,4 +1,4 @@
-"""Attention written as two matrix products and a softmax."""
+"""Patterns for attention that a model writes as two matrix products and a softmax."""
 
 from collections.abc import Callable, Iterator
 from itertools import product
@@ -8,7 +8,7 @@ from vk_attention.ops import ATTENTION, SPANS, Scoring
 from vkcore.plugin import FLOATS, Match, Pattern, Value
 
 _HEADS, _MASK = (2, 3, 5, 8), (2, 1, 5, 5)
-# Numbers that stand for any: a scale, and the soft cap where it divides and where it multiplies.
+# In a pattern's example these match any number: the scale, and the soft cap where it divides and multiplies.
 _SCALE, _CAP, _CAP_AGAIN = 0.137, 41.3, 43.7
 
 
@@ -56,6 +56,7 @@ def _check(match: Match) -> str | None:
 def _replace(match: Match) -> Value:
     given = match.arguments
     mask = given.get("mask")
-    spans = mask and match.graph.add(SPANS, [mask], Value("int32", (*mask.shape[:-1], 4)))
+    spans = mask and match.graph.add(SPANS, {"mask": mask}, Value("int32", (*mask.shape[:-1], 4)))
     scoring = Scoring(given.get("factor", 1.0) / given.get("divisor", 1.0), given.get("cap", 0.0), zero_if_hidden=False)
-    return match.emit(ATTENTION, [given["q"], given["k"], given["v"], mask, spans, scoring])
+    operands = {"query": given["q"], "key": given["k"], "value": given["v"]}
+    return match.emit(ATTENTION, operands | {"attn_mask": mask, "spans": spans, "scoring": scoring})

@@ -1,11 +1,11 @@
-"""col2im, which `torch.nn.Fold` uses: sums overlapping blocks into an image."""
+"""The kernel of col2im, which sums overlapping blocks into an image. `torch.nn.Fold` uses it."""
 
 import math
 from collections.abc import Iterator, Sequence
 
 from vk_conv.geometry import Window, per_axis
-from vk_conv.planes import LONGEST_LOOP, planes
-from vkcore.plugin import FLOATS, Call, Node, OpImpl, ResizeFn, Shader, Tensor
+from vk_conv.planes import planes
+from vkcore.plugin import FLOATS, Call, Node, OpImpl, ResizeFn, Shader, Tensor, tuning
 
 COL2IM = "aten.col2im.default"
 SHADER = Shader(__file__, "col2im")
@@ -35,8 +35,8 @@ def _sum_blocks(call: Call, x: Tensor, size: Ints, kernel: Ints, dilation: Ints,
 
 
 def _has_short_loop(node: Node) -> str | None:
-    is_short = math.prod(per_axis("kernel size", node.args[2], 2, 1)) <= LONGEST_LOOP
-    return None if is_short else f"its kernel has over {LONGEST_LOOP} elements"
+    is_short = math.prod(per_axis("kernel size", node["kernel_size"], 2, 1)) <= tuning.LONGEST_LOOP
+    return None if is_short else f"its kernel has over {tuning.LONGEST_LOOP} elements"
 
 
 def impls() -> Iterator[OpImpl]:

@@ -74,6 +74,7 @@ def _convolve(
 
 
 def _is_ragged(outputs: int, groups: int) -> bool:
+    """Whether some group's outputs do not start on a multiple of four. The epilogue then needs its own dispatch."""
     return groups > 1 and outputs // groups % 4 != 0
 
 
@@ -128,7 +129,8 @@ def _tiled(
 
 
 def _packed_by(pack: Callable[..., Any], node: Node) -> str | None:
-    weight, transposed, groups = node.args[1], node.args[6], node.args[8]
+    """Refuses a node unless `pack` gives the layout that its weight needs."""
+    weight, transposed, groups = node["weight"], node["transposed"], node["groups"]
     if not isinstance(transposed, bool) or not isinstance(groups, int):
         return "its weight's layout is not known until the call"
     if transposed:
@@ -140,12 +142,13 @@ def _packed_by(pack: Callable[..., Any], node: Node) -> str | None:
 
 
 def impls() -> Iterator[OpImpl]:
-    common: dict[str, Any] = {"dtypes": FLOATS, "takes_epilogue": True, "half_args": (0, 1, "epilogue")}
+    common: dict[str, Any] = {"dtypes": FLOATS, "takes_epilogue": True, "half_args": ("input", "weight", "epilogue")}
     yield OpImpl(CONVOLUTION, partial(_convolve, ""), **common)
     layouts = {weights.pack_tiled: "tiled", weights.pack_transposed: "tiled", weights.pack_direct: "direct"}
     for pack, layout in layouts.items():
         build, accepts = partial(_convolve, layout), partial(_packed_by, pack)
-        yield OpImpl(CONVOLUTION, build, name="packed-weights", accepts=accepts, packs={1: pack}, priority=1, **common)
+        packs = {"weight": pack}
+        yield OpImpl(CONVOLUTION, build, name="packed-weights", accepts=accepts, packs=packs, priority=1, **common)
 
 
 def resizers() -> Iterator[ResizeFn]:

@@ -10,12 +10,12 @@ from vkcore.plugin import FLOATS, Graph, Node, Pass, PassContext, Value
 
 _ADD, _SUB, _MUL, _DIV = (f"aten.{name}.Tensor" for name in ("add", "sub", "mul", "div"))
 _CAST, _BATCH_NORM = "aten._to_copy.default", "aten._native_batch_norm_legit_no_training.default"
-# The largest folded weight must lie between these, or halves would lose it or its smaller neighbours.
+# In float16, the largest folded weight must lie in this range. Otherwise it would overflow, or the rest underflow.
 _HALF_RANGE = 2.0**-10, 65504.0
 
 
 class _Affine(NamedTuple):
-    """`value` is the convolution without its bias, times `scale`, plus `shift`."""
+    """Says that `value` equals the convolution without its bias, times `scale`, plus `shift`."""
 
     value: Value
     scale: np.ndarray
@@ -25,20 +25,21 @@ class _Affine(NamedTuple):
 def fold_into_convolutions(graph: Graph, context: PassContext) -> int:
     count = 0
     for node in graph.find(CONVOLUTION):
-        x, weight, bias, *rest = node.args
+        weight, bias = node["weight"], node["bias"]
         if weight.dtype not in FLOATS or not all(value.is_constant for value in (weight, bias) if value):
             continue
         with np.errstate(all="ignore"):
             affine = _longest_affine(graph, node)
             if affine is None:
                 continue
-            scaled = _scaled(weight.data.astype(np.float32), affine.scale.astype(np.float32), rest[3], rest[5])
+            scale = affine.scale.astype(np.float32)
+            scaled = _scaled(weight.data.astype(np.float32), scale, node["transposed"], node["groups"])
             shift = affine.shift.astype(np.float32)
         least, most = _HALF_RANGE if weight.dtype == "float16" or context.precision == "fp16" else (1e-30, 1e30)
         if least <= np.abs(scaled).max(initial=0) <= most and np.abs(shift).max() <= most:
             stored = np.float32 if weight.dtype == "float32" else weight.data.dtype
-            folded = [Value.constant(data.astype(stored, copy=False), weight.name) for data in (scaled, shift)]
-            result = graph.add(CONVOLUTION, (x, *folded, *rest), affine.value.like())
+            weight, bias = [Value.constant(data.astype(stored, copy=False), weight.name) for data in (scaled, shift)]
+            result = graph.add(CONVOLUTION, node.named | {"weight": weight, "bias": bias}, affine.value.like())
             graph.replace(affine.value, result)
             assert result.producer is not None
             result.producer.scope = node.scope
@@ -47,7 +48,8 @@ def fold_into_convolutions(graph: Graph, context: PassContext) -> int:
 
 
 def _longest_affine(graph: Graph, node: Node) -> _Affine | None:
-    channels, bias = node.output.shape[1], node.args[2]
+    """The last value after the convolution `node` that is still its result with each channel scaled and shifted."""
+    channels, bias = node.output.shape[1], node["bias"]
     assert isinstance(channels, int)
     affine = _Affine(node.output, np.ones(channels), bias.data.astype(np.float64) if bias else np.zeros(channels))
     longest = None
@@ -59,7 +61,7 @@ def _longest_affine(graph: Graph, node: Node) -> _Affine | None:
 
 
 def _through(node: Node, affine: _Affine, dtype: str) -> _Affine | None:
-    """`affine` one node further on. The arithmetic may be in the convolution's `dtype`, or widened to float32."""
+    """`affine` extended through `node`, or None. The node may compute in the convolution's `dtype` or in float32."""
     value, scale, shift = affine
     if node.op == _BATCH_NORM:
         return _through_batch_norm(node, affine)
@@ -69,11 +71,11 @@ def _through(node: Node, affine: _Affine, dtype: str) -> _Affine | None:
         return None
     if node.op == _CAST:
         return _Affine(node.output, scale, shift)
-    first, second, *alpha = node.args
+    first, second = node["self"], node["other"]
     if second is value and node.op in (_ADD, _MUL):
         first, second = second, first
     term = _per_channel(second, value.rank)
-    if first is not value or term is None or alpha not in ([], [1]):
+    if first is not value or term is None or node.named.get("alpha", 1) != 1:
         return None
     if node.op in (_ADD, _SUB):
         return _Affine(node.output, scale, shift + term if node.op == _ADD else shift - term)
@@ -82,14 +84,14 @@ def _through(node: Node, affine: _Affine, dtype: str) -> _Affine | None:
 
 
 def _through_batch_norm(node: Node, affine: _Affine) -> _Affine | None:
-    x, *vectors, _, eps = node.args
-    if x is not affine.value or not all(vector.is_constant for vector in vectors if vector):
+    vectors = [node[name] for name in ("weight", "bias", "running_mean", "running_var")]
+    if node["input"] is not affine.value or not all(vector.is_constant for vector in vectors if vector):
         return None
     weight, bias, mean, variance = (
         vector.data.astype(np.float64) if vector else absent
         for vector, absent in zip(vectors, (1.0, 0.0, 0.0, 1.0), strict=True)
     )
-    factor = weight / np.sqrt(variance + eps)
+    factor = weight / np.sqrt(variance + node["eps"])
     return _Affine(node.output, affine.scale * factor, (affine.shift - mean) * factor + bias)
 
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from vkcore.plugin import Part
 
-_MAX_REACH = 2**31 - 1  # shaders hold positions in 32 bits
+_MAX_REACH = 2**31 - 1  # The shaders hold positions in 32 bits.
 
 
 def per_axis(name: str, values: Sequence[int] | int, axes: int, least: int) -> tuple[int, ...]:
-    """An argument with one integer for each axis, or one for all."""
+    """One integer for each axis, from an argument that has either that or a single integer for all axes."""
     given = tuple(values) if isinstance(values, Sequence) else (values,)
     if len(given) not in (1, axes) or not all(isinstance(n, int) and least <= n <= _MAX_REACH for n in given):
         raise ValueError(f"{name} {list(given)} is not {axes} integers from {least} to {_MAX_REACH}")
@@ -19,7 +19,7 @@ def per_axis(name: str, values: Sequence[int] | int, axes: int, least: int) -> t
 
 
 def three(name: str, values: Sequence[float], missing: float) -> dict[str, float]:
-    """`name_0` to `name_2`, with `values` as the last of them."""
+    """The shader arguments `name_0` to `name_2`. `values` fill the last of them, and the others are `missing`."""
     return {f"{name}_{axis}": value for axis, value in enumerate([*[missing] * (3 - len(values)), *values])}
 
 

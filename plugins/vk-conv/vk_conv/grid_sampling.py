@@ -7,7 +7,8 @@ from vk_conv.planes import order_like, planes, spatial_size
 from vkcore.plugin import FLOATS, Call, OpImpl, ResizeFn, Shader, Tensor
 
 GRID_SAMPLE = Shader(__file__, "grid_sample")
-_TAPS = {0: 2, 1: 1, 2: 4}  # by PyTorch's numbers for linear, nearest and cubic
+# How many inputs along an axis make one output, for PyTorch's modes 0 (linear), 1 (nearest) and 2 (cubic).
+_TAPS = {0: 2, 1: 1, 2: 4}
 _OPS = {"aten.grid_sampler_2d.default": 2, "aten.grid_sampler_3d.default": 3}
 
 
@@ -34,7 +35,7 @@ def _sample(call: Call, x: Tensor, grid: Tensor, mode: int, outside: int, align_
 
 def impls() -> Iterator[OpImpl]:
     for op in _OPS:
-        yield OpImpl(op, _sample, dtypes=FLOATS, half_args=(0,))
+        yield OpImpl(op, _sample, dtypes=FLOATS, half_args=["input"])
 
 
 def resizers() -> Iterator[ResizeFn]:

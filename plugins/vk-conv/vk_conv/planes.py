@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from vk_conv.geometry import channels_last, sizes, three
 from vkcore.plugin import Part, Tensor
 
-LONGEST_LOOP = 60_000  # some drivers end longer loops silently
-
 
 def spatial_size(x: Tensor, axes: int, *, needs_batch: bool = False) -> tuple[int, ...]:
     if x.rank not in (axes + 2, axes + 1 + needs_batch) or 0 in x.shape[-axes:]:
@@ -15,12 +13,12 @@ def spatial_size(x: Tensor, axes: int, *, needs_batch: bool = False) -> tuple[in
 
 
 def order_like(x: Tensor, axes: int) -> Sequence[int] | None:
-    """Results are channels-last if the input is, so that neighbouring threads read neighbouring elements."""
+    """The result's order of axes: channels-last if `x` is, so that neighbouring threads read neighbouring elements."""
     return channels_last(x.rank) if x.rank == axes + 2 and x.shape[1] > 1 and x.strides[1] == 1 else None
 
 
 def planes(x: Tensor, y: Tensor, axes: int) -> Part:
-    """`y` must be dense or channels-last. The image axis may be absent."""
+    """The arguments for reading `x` and writing `y`, which is dense or channels-last. The batch axis is optional."""
     x = x.broadcast_to((1, *x.shape)) if x.rank == axes + 1 else x
     part = sizes(x.shape[2:], y.shape[-axes:])
     part.reads["x"], part.writes["y"] = x, y

@@ -1,4 +1,7 @@
-"""Max and average pooling over two or three axes, with fixed or adaptive windows. PyTorch maps one axis to two."""
+"""Max and average pooling over two or three axes, with fixed or adaptive windows.
+
+PyTorch itself turns pooling over one axis into pooling over two.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,19 +9,20 @@ from functools import partial
 from typing import Any
 
 from vk_conv.geometry import Window, per_axis
-from vk_conv.planes import LONGEST_LOOP, order_like, planes, spatial_size
-from vkcore.plugin import FLOATS, Call, OpImpl, ResizeFn, Shader, Tensor
+from vk_conv.planes import order_like, planes, spatial_size
+from vkcore.plugin import FLOATS, Call, OpImpl, ResizeFn, Shader, Tensor, tuning
 
 POOL = Shader(__file__, "pool")
-_TEAM_WINDOW = 512  # above this many elements, a workgroup shares the window
-_LARGEST_WINDOW = LONGEST_LOOP * 256 * 4
+# A large window is shared by a workgroup of this many threads, each of which reads four elements in an iteration.
+_TEAM = 256
+_LARGEST_WINDOW = tuning.LONGEST_LOOP * _TEAM * 4
 Ints = Sequence[int]
 
 
 def _pool(
     call: Call, axes: int, x: Tensor, window: Window | None, divisor: int | None = None, counts_padding: bool = False
 ) -> None:
-    """With no window it is adaptive. It is a maximum if the op has a second result, for the indices."""
+    """Pools adaptively if `window` is None. An op with a second result, its indices, takes maxima; others average."""
     order, is_maximum = order_like(x, axes), len(call.shapes) == 2
     y, source = call.output(order=order), x.shape[-axes:]
     spans = (
@@ -29,10 +33,11 @@ def _pool(
         raise ValueError(f"a window of {elements} elements is above the limit of {_LARGEST_WINDOW}")
     if is_maximum and call.dtypes[1] != "int64":
         raise ValueError("its indices must be int64")
-    is_shared = elements > _TEAM_WINDOW
+    is_shared = elements > call.features.tuning.rows.shared_window
     call.dispatch(
         POOL,
-        threads=y.numel * (256 if is_shared else 1),
+        threads=y.numel * (_TEAM if is_shared else 1),
+        workgroup=_TEAM,
         writes={"indices": call.output(1, order) if is_maximum and call.used[1] else None},
         params={"divisor": float(divisor or 0)},
         constants={
@@ -100,8 +105,8 @@ def impls() -> Iterator[OpImpl]:
             yield OpImpl(
                 op.format(axes),
                 partial(build, axes),
-                accepts=lambda node: None if node.args[0].dtype in FLOATS else "it pools only floats",
-                half_args=(0,),
+                accepts=lambda node: None if node["self"].dtype in FLOATS else "it pools only floats",
+                half_args=["self"],
             )
 
 

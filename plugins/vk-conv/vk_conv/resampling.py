@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vk_conv.geometry import per_axis, three
-from vk_conv.planes import LONGEST_LOOP, order_like, planes, spatial_size
-from vkcore.plugin import FLOATS, Call, OpImpl, ResizeFn, Shader, Tensor
+from vk_conv.planes import order_like, planes, spatial_size
+from vkcore.plugin import FLOATS, Call, OpImpl, ResizeFn, Shader, Tensor, tuning
 
 RESAMPLE = Shader(__file__, "resample")
-_SMALL_IMAGE = 128  # height plus width, up to which PyTorch takes the shortcuts in `_scale`
+# Up to this height plus width of the result, PyTorch's nearest interpolation may ignore the given scale factors.
+_SMALL_IMAGE = 128
 
 
 class _Request(NamedTuple):
@@ -24,10 +25,10 @@ class _Request(NamedTuple):
 @dataclass(frozen=True)
 class _Resampler:
     axes: int
-    taps: int  # 1 for nearest, 2 for linear, 4 for cubic
+    taps: int  # How many inputs along an axis make one output: 1 for nearest, 2 for linear, 4 for cubic.
     centred: bool = True
     antialias: bool = False
-    takes_list: bool = False  # the `vec` overload, which takes a size or else a list of factors
+    takes_list: bool = False  # True for the `vec` overload, which takes either a size or a list of factors.
 
     def _request(self, x: Tensor, size: Sequence[int] | None, *rest: Any) -> _Request:
         source = spatial_size(x, self.axes, needs_batch=True)
@@ -65,8 +66,8 @@ class _Resampler:
         if not self.antialias:
             self._dispatch(call, x, y, scales, {"CENTRED": self.centred and not request.align_corners})
             return
-        if max(map(min, (self.taps * scale for scale in scales), x.shape[2:])) > LONGEST_LOOP:
-            raise ValueError(f"antialiasing cannot shrink an axis more than {LONGEST_LOOP // self.taps} times")
+        if max(map(min, (self.taps * scale for scale in scales), x.shape[2:])) > tuning.LONGEST_LOOP:
+            raise ValueError(f"antialiasing cannot shrink an axis more than {tuning.LONGEST_LOOP // self.taps} times")
         if x.shape[3] != y.shape[3]:
             narrowed = call.empty((*x.shape[:3], y.shape[3]), "float32", order) if x.shape[2] != y.shape[2] else y
             x = self._dispatch(call, x, narrowed, scales, {"SMOOTHED_AXIS": 2})
@@ -105,7 +106,7 @@ _OPS = {
 
 def impls() -> Iterator[OpImpl]:
     for op, kind in _OPS.items():
-        yield OpImpl(op, kind.build, dtypes=FLOATS, half_args=(0,))
+        yield OpImpl(op, kind.build, dtypes=FLOATS, half_args=["input" if kind.takes_list else "self"])
 
 
 def resizers() -> Iterator[ResizeFn]:

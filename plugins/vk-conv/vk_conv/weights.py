@@ -1,21 +1,23 @@
-"""The layouts in which kernels read a convolution's operands, made at load for constants and otherwise on the GPU."""
+"""The layouts in which kernels read a convolution's operands.
+
+A constant weight is rearranged once, at load. Any other is rearranged on the GPU, on every call.
+"""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from vkcore.plugin import Call, Shader, Tensor, walk
+from vkcore.plugin import Call, Shader, Tensor, tuning, walk
 
 PAD_LINES = Shader(__file__, "pad_lines")
-_TILE_WORTHY_OUTPUTS = 16  # of a group
-_DIRECT_DEPTH = 4096
 
 
 def is_direct(shape: Sequence[int], transposed: bool, groups: int) -> bool:
     """Whether a convolution with a weight of this shape has groups too narrow to be worth tiles."""
     outputs, inputs = (shape[1], shape[0] // groups) if transposed else (shape[0] // groups, shape[1])
-    return groups > 1 and outputs < _TILE_WORTHY_OUTPUTS and inputs * math.prod(shape[2:]) <= _DIRECT_DEPTH
+    is_short = inputs * math.prod(shape[2:]) <= tuning.LONGEST_UNTILED_SUM
+    return groups > 1 and outputs < tuning.FEWEST_TILED_GROUP_OUTPUTS and is_short
 
 
 def _padded_array(array: np.ndarray) -> np.ndarray:
@@ -29,17 +31,17 @@ def _whole_vectors(width: int) -> int:
 
 
 def pack_tiled(weight: np.ndarray) -> np.ndarray:
-    """[outputs, inputs, *kernel] as [outputs, *kernel, inputs]."""
+    """Rearranges [outputs, inputs, *kernel] as [outputs, *kernel, inputs]."""
     return _padded_array(np.moveaxis(weight, 1, -1))
 
 
 def pack_transposed(weight: np.ndarray) -> np.ndarray:
-    """[inputs, outputs, *kernel] as [outputs, *kernel, inputs]."""
+    """Rearranges [inputs, outputs, *kernel] as [outputs, *kernel, inputs]."""
     return _padded_array(np.moveaxis(weight, 0, -1))
 
 
 def pack_direct(weight: np.ndarray) -> np.ndarray:
-    """[outputs, inputs, *kernel] as [*kernel, inputs, outputs]."""
+    """Rearranges [outputs, inputs, *kernel] as [*kernel, inputs, outputs]."""
     return _padded_array(np.moveaxis(weight, (1, 0), (-2, -1)))
 
 
@@ -55,7 +57,7 @@ def pack_on_gpu(call: Call, weight: Tensor, transposed: bool, groups: int) -> Te
 
 
 def padded(call: Call, x: Tensor, dtype: str) -> Tensor:
-    """Dense `x`, its last axis filled out with zeros to a multiple of four. `dtype` is the copy's, if one is needed."""
+    """`x` as a dense tensor whose last axis is padded with zeros to a multiple of four. Any copy has `dtype`."""
     width = x.shape[-1]
     if width % 4 == 0 and x.is_dense and x.extent[0] % 16 == 0:
         return x

@@ -6,7 +6,7 @@ from vk_fusion import chains, norms
 from vk_fusion.epilogues import fuse_epilogues
 from vk_fusion.projections import merge_projections
 from vk_fusion.rows import hoist_slices
-from vkcore.plugin import FLOATS, OpImpl, Pass, Pattern, ResizeFn, hookimpl
+from vkcore.plugin import FLOATS, OpImpl, OpSchema, Pass, Pattern, ResizeFn, hookimpl
 
 VKCORE_API = 1
 
@@ -26,7 +26,9 @@ def vk_pass() -> Iterator[Pass]:
 
 
 @hookimpl
-def vk_op_impl() -> Iterator[OpImpl]:
+def vk_op_impl() -> Iterator[OpImpl | OpSchema]:
+    yield OpSchema(chains.ELEMENTWISE, ("steps", "inputs"))
+    yield OpSchema(norms.RMS_NORM, ("x", "weight", "eps"))
     yield OpImpl(chains.ELEMENTWISE, chains.build_elementwise)
     yield OpImpl(norms.RMS_NORM, norms.build_norm, dtypes=FLOATS)
 

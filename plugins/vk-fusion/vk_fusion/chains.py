@@ -1,4 +1,4 @@
-"""Runs of elementwise ops as one op: vk.elementwise(steps, inputs)."""
+"""Merges connected elementwise ops into one op, vk.elementwise, which evaluates a formula."""
 
 from typing import Any, NamedTuple
 
@@ -23,9 +23,9 @@ def build_elementwise(call: Call, steps: tuple[Any, ...], inputs: tuple[Tensor, 
 
 
 def formula_of(node: Node, context: PassContext) -> Formula | None:
-    """What an elementwise node computes, if some plugin says."""
+    """What an elementwise node computes, or None if its implementation gives no formula."""
     if node.op == ELEMENTWISE:
-        return Formula(*node.args)
+        return Formula(node["steps"], node["inputs"])
     impl, inputs = context.impl(node), tuple(dict.fromkeys(node.inputs))
     if not impl or not impl.formula or not inputs or any(value.is_scalar for value in inputs):
         return None
@@ -54,12 +54,12 @@ def fuse_chains(graph: Graph, context: PassContext) -> int:
             continue
         group, formula = {root}, formulas[root]
         refused: set[Node] = set()
-        # Latest first: by then every reader of a candidate that can join the group has joined.
+        # Take the latest candidate first. All of its readers that can join the group have then already joined.
         while candidates := {v.producer for v in formula.inputs if v.producer and v.producer in formulas} - refused:
             node = max(candidates, key=numbers.__getitem__)
             value = node.output
             is_private = value.users.keys() <= group and not graph.leaves(value)
-            # A smaller result would be computed again for each element that it broadcasts to.
+            # A result of a smaller shape is not merged, as it would be computed wherever it is broadcast.
             merged = (
                 _inline(formula, value, formulas[node]) if is_private and value.shape == root.output.shape else None
             )
@@ -67,8 +67,8 @@ def fuse_chains(graph: Graph, context: PassContext) -> int:
                 group, formula = group | {node}, merged
             else:
                 refused.add(node)
-        if len(group) > 1 and not context.refusal(Node(ELEMENTWISE, formula, root.outputs)):
-            graph.edit(root, op=ELEMENTWISE, args=tuple(formula))
+        if len(group) > 1 and not context.refusal(Node(ELEMENTWISE, formula._asdict(), root.outputs)):
+            graph.edit(root, op=ELEMENTWISE, args=formula._asdict())
             for node in sorted(group - {root}, key=numbers.__getitem__, reverse=True):
                 graph.remove(node)
             count += 1
@@ -76,6 +76,7 @@ def fuse_chains(graph: Graph, context: PassContext) -> int:
 
 
 def _inline(outer: Formula, value: Value, inner: Formula) -> Formula:
+    """`outer` with its input `value` replaced by the formula `inner` that computes it."""
     inputs = tuple(dict.fromkeys(item for item in (*outer.inputs, *inner.inputs) if item is not value))
     leaves = {item: Expr.input(index) for index, item in enumerate(inputs)}
     leaves[value] = Expr.from_steps(inner.steps, [leaves[item] for item in inner.inputs])

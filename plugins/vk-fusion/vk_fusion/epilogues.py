@@ -1,4 +1,4 @@
-"""Moves an elementwise op into the kernel that makes its input: an activation, a gate, a residual."""
+"""Moves an elementwise op into the kernel that makes its input. Examples are activations, gates and residuals."""
 
 from typing import Any, cast
 
@@ -6,10 +6,9 @@ import numpy as np
 
 from vk_fusion.chains import Formula, formula_of
 from vk_fusion.projections import SLICE, feature_args
-from vkcore.plugin import FLOATS, MAX_EPILOGUE_OPERANDS, Epilogue, Expr, Graph, Node, PassContext, Value, fits
+from vkcore.plugin import FLOATS, MAX_EPILOGUE_OPERANDS, Epilogue, Expr, Graph, Node, PassContext, Trait, Value, fits
 
 _VIEW = "aten.view.default"
-_RESHAPES = (_VIEW, "aten.unsqueeze.default", "aten.squeeze.dim", "aten.squeeze.dims")
 
 
 def fuse_epilogues(graph: Graph, context: PassContext) -> int:
@@ -19,7 +18,7 @@ def fuse_epilogues(graph: Graph, context: PassContext) -> int:
     for node in nodes:
         formula = formula_of(node, context) if node in graph else None
         if formula and node.output.dtype in FLOATS:
-            # The latest producer first: then no other has to wait for it.
+            # Try the input that is computed last first, since the other inputs are ready by the time its kernel runs.
             inputs = sorted(formula.inputs, key=lambda value: -numbers.get(value.producer, -1))  # type: ignore[arg-type]
             count += _fuse_gate(graph, context, node, formula) or any(
                 _fuse_result(graph, context, node, formula, value) for value in inputs
@@ -28,7 +27,7 @@ def fuse_epilogues(graph: Graph, context: PassContext) -> int:
 
 
 def _epilogue(formula: Formula, results: dict[Value, Expr], operands: list[Value], paired: bool) -> Epilogue | None:
-    """`formula` over the kernel's `results`; its other inputs join `operands`."""
+    """`formula` as an epilogue, or None if it is too large. Its inputs that are not `results` join `operands`."""
     operands = list(dict.fromkeys([*operands, *(value for value in formula.inputs if value not in results)]))
     leaves = {value: Expr.input(2 + index) for index, value in enumerate(operands)} | results
     steps = Expr.from_steps(formula.steps, [leaves[value] for value in formula.inputs]).steps()
@@ -37,11 +36,12 @@ def _epilogue(formula: Formula, results: dict[Value, Expr], operands: list[Value
 
 
 def _fuse_result(graph: Graph, context: PassContext, node: Node, formula: Formula, value: Value) -> bool:
+    """Try to move `node` into the kernel that makes its input `value`, even if reshapes lie between them."""
     if graph.sole_user(value) is not node or value.shape != node.output.shape:
         return False
     source, reshapes = value, []
-    while (step := source.made_by(*_RESHAPES)) and graph.sole_user(step.args[0]) is step:
-        source = step.args[0]
+    while (step := source.made_by(*context.ops_with(Trait.RESHAPE))) and graph.sole_user(step.source) is step:
+        source = step.source
         reshapes.append(step)
     producer = source.producer
     impl = producer and context.impl(producer)
@@ -61,43 +61,49 @@ def _fuse_result(graph: Graph, context: PassContext, node: Node, formula: Formul
     )
     epilogue = _epilogue(formula, {value: so_far.rounded(source.dtype)}, list(operands), paired)
     result = source.like(dtype=node.output.dtype)
-    fused = Node(producer.op, producer.args, (result,), producer.norm, epilogue, producer.scope)
+    fused = producer.copy(outputs=(result,), epilogue=epilogue)
     if not epilogue or not context.impl(fused):
         return False
-    for new in (*views, fused):
-        graph.insert(new)
+    added = [*views, fused]
     for step in reversed(reshapes):
-        result = graph.add(step.op, (result, *step.args[1:]), step.output.like(dtype=result.dtype))
-    graph.replace(node.output, result)
+        added.append(step.copy(source=added[-1].output, outputs=(step.output.like(dtype=result.dtype),)))
+        if context.refusal(added[-1]) and not context.refusal(step):
+            return False  # This reshape has a kernel for the old dtype, but none for the new.
+    for new in added:
+        graph.insert(new)
+    graph.replace(node.output, added[-1].output)
     graph.remove(node)
     return True
 
 
 def _as_shape_of(source: Value, value: Value, operand: Value, views: list[Node]) -> Value | None:
-    """An operand of `value`, made to broadcast against `source`, of which `value` is a reshape."""
+    """`operand` broadcasts against `value`, a reshape of `source`. Returns it in a shape that suits `source`."""
     same_rows = bool(source.rank) and source.shape[-1:] == value.shape[-1:]
     if operand.rank == 0 or (operand.rank == 1 and same_rows):
         return operand
     sizes: list[Any] = [size if isinstance(size, int) else -1 for size in source.shape]
     if operand.shape != value.shape or sizes.count(-1) > 1 or 0 in sizes:
         return None
-    views.append(Node(_VIEW, (operand, tuple(sizes)), (operand.like(shape=source.shape),)))
+    views.append(Node(_VIEW, {"self": operand, "size": tuple(sizes)}, (operand.like(shape=source.shape),)))
     return views[-1].output
 
 
 def _fuse_gate(graph: Graph, context: PassContext, node: Node, formula: Formula) -> bool:
-    """A formula of both halves of a projection: interleave their rows, so that one thread holds a pair."""
+    """Try to move a formula of both halves of a projection's result, such as a gated activation, into the projection.
+
+    The rows of the weight are interleaved, so that one thread computes both elements that the formula needs.
+    """
     for value in formula.inputs:
         cut = value.made_by(SLICE)
-        whole = cut.args[0] if cut else value
+        whole = cut.source if cut else value
         producer = whole.producer
         if not cut or not producer or not (positions := feature_args(producer, context)) or graph.leaves(whole):
             continue
-        half, odd = divmod(cast(int, whole.shape[-1]), 2)  # fixed, since the weights are constants
+        half, odd = divmod(cast(int, whole.shape[-1]), 2)  # The width is fixed, since the weights are constants.
         parts = {
-            user.args[2] or 0: user.output
+            user["start"] or 0: user.output
             for user in whole.users
-            if user.op == SLICE and user.args[1] in (-1, whole.rank - 1) and user.args[4] == 1
+            if user.op == SLICE and user["dim"] in (-1, whole.rank - 1) and user["step"] == 1
             if user.output.shape == node.output.shape == (*whole.shape[:-1], half)
             and graph.sole_user(user.output) is node
         }
@@ -105,7 +111,7 @@ def _fuse_gate(graph: Graph, context: PassContext, node: Node, formula: Formula)
             continue
         results = {parts[start]: Expr.input(index).rounded(whole.dtype) for index, start in enumerate((0, half))}
         epilogue = _epilogue(formula, results, [], paired=True)
-        if not epilogue or not context.impl(Node(producer.op, producer.args, node.outputs, producer.norm, epilogue)):
+        if not epilogue or not context.impl(producer.copy(outputs=node.outputs, epilogue=epilogue)):
             continue
         rows = np.arange(2 * half).reshape(2, half).T.reshape(-1)
         args = [
@@ -115,6 +121,6 @@ def _fuse_gate(graph: Graph, context: PassContext, node: Node, formula: Formula)
         graph.edit(node, op=producer.op, args=args, norm=producer.norm, epilogue=epilogue)
         for user in list(whole.users):
             graph.remove(user)
-        producer.args = ()  # frees the old weights now, not when the pass ends
+        producer.args = ()  # This frees the old weights now, rather than when the pass ends.
         return True
     return False

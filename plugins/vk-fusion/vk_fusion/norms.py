@@ -1,12 +1,12 @@
-"""RMS norms: as one op, vk.rms_norm(x, weight, eps), and as the prologue of the projection that follows."""
+"""Turns an RMS norm into one op, vk.rms_norm, and then moves it into the projection that reads it."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from vkcore.plugin import Call, Graph, Match, Node, Norm, PassContext, Pattern, Tensor, Value
+from vkcore.plugin import Call, Graph, Match, Norm, PassContext, Pattern, Tensor, Value
 
 RMS_NORM = "vk.rms_norm"
-_EPS = 0.00123  # stands for any number
+_EPS = 0.00123  # In a pattern's example this matches any number.
 
 
 def _by_power(x: Any, eps: float) -> Any:
@@ -55,7 +55,7 @@ def _check_weight(match: Match) -> str | None:
 
 
 def _unweighted(match: Match) -> Value:
-    return match.emit(RMS_NORM, [match["x"], None, match["eps"]])
+    return match.emit(RMS_NORM, {"x": match["x"], "weight": None, "eps": match["eps"]})
 
 
 def build_norm(call: Call, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
@@ -65,10 +65,9 @@ def build_norm(call: Call, x: Tensor, weight: Tensor | None, eps: float) -> Tens
 def fold_into_projections(graph: Graph, context: PassContext) -> int:
     count = 0
     for norm in graph.find(RMS_NORM):
-        x, weight, eps = norm.args
         user = graph.sole_user(norm.output)
-        if user and not user.norm and user.args[0] is norm.output and user.inputs.count(norm.output) == 1:
-            fused = Node(user.op, (x, *user.args[1:]), user.outputs, Norm(weight, eps), user.epilogue)
+        if user and not user.norm and user.source is norm.output and user.inputs.count(norm.output) == 1:
+            fused = user.copy(source=norm["x"], norm=Norm(norm["weight"], norm["eps"]))
             if context.impl(fused):
                 graph.edit(user, args=fused.args, norm=fused.norm)
                 count += 1

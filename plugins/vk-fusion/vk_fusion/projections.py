@@ -1,4 +1,4 @@
-"""Projections of one input, such as Q, K and V, as one wider projection."""
+"""Merges projections of the same input, such as Q, K and V, into one wider projection and slices of its result."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -12,7 +12,7 @@ SLICE = "aten.slice.Tensor"
 
 
 def feature_args(node: Node, context: PassContext) -> Collection[int]:
-    """Positions of a projection's per-feature arguments, if they are constants that it alone uses; else none."""
+    """The positions of a projection's weight and bias, or none unless they are constants that only this node uses."""
     impl = context.impl(node)
     if not impl or not impl.feature_args or node.epilogue or len(node.outputs) != 1 or not node.output.rank:
         return ()
@@ -20,7 +20,7 @@ def feature_args(node: Node, context: PassContext) -> Collection[int]:
     is_own = all(
         arg.is_constant and len(arg.users) == 1 and arg.rank and arg.shape[0] == node.output.shape[-1] for arg in given
     )
-    return impl.feature_args if is_own and node.args[0].shape[:-1] == node.output.shape[:-1] else ()
+    return impl.feature_args if is_own and node.source.shape[:-1] == node.output.shape[:-1] else ()
 
 
 def merge_projections(graph: Graph, context: PassContext) -> int:
@@ -33,26 +33,34 @@ def merge_projections(graph: Graph, context: PassContext) -> int:
             )
             families[node.op, tuple(positions), kinds, node.norm, node.output.dtype].append(node)
     count = 0
-    while families:  # popped, so that each family's old weights are freed at once
+    while families:  # Popping each family frees its old weights as soon as it is merged.
         (_, positions, *_), nodes = families.popitem()
         count += len(nodes) > 1 and _merge(graph, context, nodes, positions)
     return count
+
+
+def _columns(x: Value, start: int, width: Any) -> dict[str, Any]:
+    """The arguments of the slice x[..., start : start + width]."""
+    return {"self": x, "dim": -1, "start": start, "end": start + width, "step": 1}
 
 
 def _merge(graph: Graph, context: PassContext, nodes: list[Node], positions: Collection[int]) -> bool:
     first = nodes[0]
     widths = [node.output.shape[-1] for node in nodes]
     whole = first.output.like(shape=(*first.output.shape[:-1], sum(widths)))  # type: ignore[arg-type]
-    if not context.impl(Node(SLICE, (whole, -1, 0, widths[0], 1), first.outputs)):
+    if not context.impl(Node(SLICE, _columns(whole, 0, widths[0]), first.outputs)):
         return False
     args = list(first.args)
     for at in positions:
         if args[at] is not None:
             rows = np.concatenate([node.args[at].data for node in nodes])
             args[at] = Value.constant(rows, f"{args[at].name}+{len(nodes) - 1}", args[at].dtype)
-    graph.insert(Node(first.op, tuple(args), (whole,), first.norm, scope=first.scope.rpartition(".")[0]))
+    merged = first.copy(args=tuple(args), outputs=(whole,), scope=first.scope.rpartition(".")[0])
+    if not context.impl(merged):
+        return False
+    graph.insert(merged)
     start: Any = 0
     for node, width in zip(nodes, widths, strict=True):
-        graph.edit(node, op=SLICE, args=(whole, -1, start, start + width, 1), norm=None)
+        graph.edit(node, op=SLICE, args=_columns(whole, start, width), norm=None)
         start += width
     return True

@@ -1,6 +1,6 @@
 """Computes only the rows that are kept, as when a language model returns the last position's logits."""
 
-from typing import Any
+from typing import Any, cast
 
 from vk_fusion.chains import formula_of
 from vk_fusion.norms import RMS_NORM
@@ -9,15 +9,15 @@ from vkcore.plugin import Graph, Node, PassContext, Value, map_values
 
 
 def hoist_slices(graph: Graph, context: PassContext) -> int:
-    """Moves a slice ahead of each op that treats rows apart, where nothing else reads the op's result."""
+    """Moves a slice ahead of each op that computes its rows independently, if only such slices read its result."""
     count = 0
     for node in reversed(graph.nodes):
         if len(node.outputs) != 1 or graph.leaves(node.output) or node not in graph:
             continue
         whole, cuts = node.output, list(node.output.users)
-        if not cuts or any(cut.op != SLICE or cut.args != (whole, *cuts[0].args[1:]) for cut in cuts):
+        if not cuts or any(cut.op != SLICE or cut.args != cuts[0].args for cut in cuts):
             continue
-        axis = cuts[0].args[1] % whole.rank - whole.rank
+        axis = cuts[0]["dim"] % whole.rank - whole.rank
         rowwise = _rowwise_inputs(node, context) if axis < -1 and context.impl(cuts[0]) else []
         wide = [value for value in rowwise if value.rank >= -axis and value.shape[axis] == whole.shape[axis]]
         if not wide or any(value.is_constant for value in wide):
@@ -26,10 +26,15 @@ def hoist_slices(graph: Graph, context: PassContext) -> int:
         for value in wide:
             shape = list(value.shape)
             shape[axis] = cuts[0].output.shape[axis]
-            narrow[value] = graph.add(SLICE, (value, axis, *cuts[0].args[2:]), value.like(shape=shape))
-        kept = graph.add(node.op, _swapped(node.args, narrow), cuts[0].output.like())
+            narrow[value] = graph.add(SLICE, cuts[0].named | {"self": value, "dim": axis}, value.like(shape=shape))
+        narrowed = Node(node.op, _swapped(node.args, narrow), (cuts[0].output.like(),))
+        if not context.impl(narrowed):
+            for value in narrow.values():
+                graph.remove(cast(Node, value.producer))
+            continue
+        graph.insert(narrowed)
         for cut in cuts:
-            graph.replace(cut.output, kept)
+            graph.replace(cut.output, narrowed.output)
             graph.remove(cut)
         count += 1
     return count
@@ -40,7 +45,7 @@ def _swapped(args: tuple[Any, ...], swaps: dict[Value, Value]) -> tuple[Any, ...
 
 
 def _rowwise_inputs(node: Node, context: PassContext) -> list[Value]:
-    """The inputs whose rows make the result's rows one for one; none if the op mixes rows."""
+    """The inputs of which each row affects only the same row of the result. There are none if the op mixes rows."""
     impl = context.impl(node)
     if not impl or node.norm or node.epilogue:
         return []

@@ -8,13 +8,13 @@ from vk_linear4bit import kernels
 from vk_linear4bit.kernels import EMBEDDING, LINEAR
 from vk_linear4bit.packing import dequantized
 from vk_linear4bit.rewrite import quantize_layers
-from vkcore.plugin import Decomposition, OpImpl, Pass, ResizeFn, hookimpl
+from vkcore.plugin import Decomposition, OpImpl, OpSchema, Pass, ResizeFn, Trait, hookimpl
 
 __all__ = ["dequantized"]
 VKCORE_API = 1
 
-# The file holds the weights as the kernels read them.
-_PACKS = {1: np.asarray, 2: np.asarray}
+# The file already holds the weights as the kernels read them, so packing leaves them unchanged.
+_PACKS = {"packed": np.asarray, "scales": np.asarray}
 
 
 def _keep(*args: object) -> object:
@@ -23,7 +23,7 @@ def _keep(*args: object) -> object:
 
 @hookimpl
 def vk_partition_support() -> Iterator[Decomposition]:
-    # So that the pass finds linear layers whole even where no other plugin implements them.
+    # This keeps linear layers from being decomposed, so the pass finds them even if no other plugin implements them.
     yield Decomposition("aten.linear.default", _keep)
 
 
@@ -33,15 +33,17 @@ def vk_pass() -> Iterator[Pass]:
 
 
 @hookimpl
-def vk_op_impl() -> Iterator[OpImpl]:
+def vk_op_impl() -> Iterator[OpImpl | OpSchema]:
+    yield OpSchema(LINEAR, ("input", "packed", "scales", "bias"), traits=[Trait.PREFERS_MATRIX])
+    yield OpSchema(EMBEDDING, ("indices", "packed", "scales"))
     yield OpImpl(
         LINEAR,
         kernels.build_linear,
         accepts=kernels.accepts_linear,
         packs=_PACKS,
-        half_args=(0,),
+        half_args=["input"],
         takes_epilogue=True,
-        feature_args=(1, 2, 3),
+        feature_args=["packed", "scales", "bias"],
     )
     yield OpImpl(EMBEDDING, kernels.build_embedding, accepts=kernels.accepts_embedding, packs=_PACKS)
 

@@ -1,19 +1,18 @@
-"""vk.linear4bit(x, packed, scales, bias) and vk.embedding4bit(indices, packed, scales)."""
+"""The kernels of vk.linear4bit and vk.embedding4bit, and the shapes of their results."""
 
 import math
 from typing import NamedTuple
 
 from vk_linear4bit.packing import GROUP_SIZES
-from vkcore.plugin import FLOATS, Call, Node, Shader, Tensor, tile
+from vkcore.plugin import FLOATS, Call, Node, Shader, Tensor, tile, tuning
 
 LINEAR, EMBEDDING = "vk.linear4bit", "vk.embedding4bit"
 MATVEC, MATVEC_DOT, MATMUL, MATMUL_MATRIX, LOOKUP = (
     Shader(__file__, name) for name in ("matvec4", "matvec4_dot", "matmul4", "matmul4_matrix", "embedding4")
 )
-_BLOCK = 32  # weights in one 16-byte load
-_FEW_ROWS = 4
-_MAX_TURNS = 64
-_MAX_MATVEC_DEPTH = 1 << 17  # some drivers end long loops silently
+_BLOCK = 32  # A block is the weights that one 16-byte load brings.
+# The shared memory of the mat-vec shaders, in bytes: for a block of x as integers or as floats, and for all else.
+_INTEGER_BLOCK_BYTES, _FLOAT_BLOCK_BYTES, _OTHER_SHARED_BYTES = 72, 128, 1024
 
 
 def _depth(packed: Tensor, scales: Tensor) -> int:
@@ -36,7 +35,7 @@ def embedding_shape(indices: Tensor, packed: Tensor, scales: Tensor) -> tuple[in
 
 
 def accepts_linear(node: Node) -> str | None:
-    x, packed, _, bias = node.args
+    x, packed, bias = node["input"], node["packed"], node["bias"]
     if any(
         value.dtype not in FLOATS for value in (x, node.output, bias or x, node.norm.weight or x if node.norm else x)
     ):
@@ -45,28 +44,40 @@ def accepts_linear(node: Node) -> str | None:
 
 
 def accepts_embedding(node: Node) -> str | None:
-    fits = node.args[0].dtype in ("int64", "int32") and node.output.dtype in FLOATS
+    fits = node["indices"].dtype in ("int64", "int32") and node.output.dtype in FLOATS
     return None if fits else "it takes int64 or int32 indices, and gives floats"
 
 
 class MatvecShape(NamedTuple):
     workgroup: int
-    lanes: int  # that share a row
-    rows: int  # of each lane
-    unroll: int  # loads in flight for each row
-    resident: int  # workgroups that a compute unit runs at once
+    lanes: int  # How many lanes share a row of the weight.
+    rows: int  # How many rows each lane works on at once.
+    unroll: int  # How many loads a lane has in flight for each row.
+    resident: int  # How many workgroups a compute unit runs at once.
 
 
 def _matvec_shape(call: Call, cols: int, blocks: int, paired: bool) -> MatvecShape:
-    """The largest workgroup that leaves no compute unit idle, since each workgroup stages x for itself."""
-    features, rows = call.features, 2 if paired else 1
-    is_short = blocks < 32 and cols >= 128 * features.compute_units
-    is_wide = paired and cols >= 0.9 * 128 * features.compute_units  # half the lanes still fill every unit
-    lanes = min(features.subgroup_size, 8 if is_short else 16 if is_wide else 32)
-    fitting = (size for size in (1024, 512) if size <= features.max_workgroup)
-    workgroup = next((size for size in fitting if cols * lanes >= 0.9 * features.compute_units * size * rows), 256)
-    unroll = 3 if lanes == 8 and blocks < 32 else 1 if paired and workgroup == 1024 else 2
-    return MatvecShape(workgroup, lanes, rows, min(unroll, -(-blocks // lanes)), 1024 // workgroup)
+    """How to share a weight of `cols` rows, each of `blocks` blocks, between threads. `tuning` explains the numbers."""
+    features, tuned, rows = call.features, call.features.tuning.packed_matvec, 2 if paired else 1
+    has_short_rows = blocks < tuned.short_blocks
+    if has_short_rows and cols >= tuned.wide_rows_per_unit * features.compute_units:
+        lanes = tuned.short_lanes
+    elif paired and cols >= tuned.occupancy * tuned.wide_rows_per_unit * features.compute_units:
+        lanes = tuned.wide_paired_lanes
+    else:
+        lanes = tuned.lanes
+    lanes = min(lanes, features.subgroup_size)
+    filling = (
+        size
+        for size in tuned.workgroups
+        if size <= features.max_workgroup and cols * lanes >= tuned.occupancy * features.compute_units * size * rows
+    )
+    workgroup = next(filling, min(tuned.workgroups))
+    if has_short_rows and lanes == tuned.short_lanes:
+        unroll = tuned.short_unroll
+    else:
+        unroll = tuned.crowded_unroll if paired and workgroup == tuned.resident_threads else tuned.unroll
+    return MatvecShape(workgroup, lanes, rows, min(unroll, -(-blocks // lanes)), tuned.resident_threads // workgroup)
 
 
 def build_linear(call: Call, x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None) -> None:
@@ -74,7 +85,8 @@ def build_linear(call: Call, x: Tensor, packed: Tensor, scales: Tensor, bias: Te
     reads = {"packed": packed, "scales": scales, "bias": bias and call.dense(bias)}
     constants = {"BLOCKS": depth // _BLOCK, "GROUP_BLOCKS": depth // scales.shape[1] // _BLOCK}
     parts = [call.store_with_epilogue()]
-    if rows > _FEW_ROWS or depth > _MAX_MATVEC_DEPTH:
+    tuned = call.features.tuning.packed_matvec
+    if rows > tuned.most_rows or depth > tuning.LONGEST_PACKED_DOT_PRODUCT:
         on_matrix_units = bool(call.features.matrix_size) and call.may_halve(x, 0)
         reads["x"] = call.normalized(
             x, call.norm, "float16" if on_matrix_units else "float32" if call.norm else x.dtype
@@ -87,7 +99,8 @@ def build_linear(call: Call, x: Tensor, packed: Tensor, scales: Tensor, bias: Te
         with_dot = (call.half or x.dtype == "float16") and call.features.integer_dot
         shape = _matvec_shape(call, cols, depth // _BLOCK, bool(call.epilogue and call.epilogue.paired))
         step = shape.lanes * shape.unroll
-        room = (call.features.shared_bytes - 1024) // (72 if with_dot else 128) // step
+        block_bytes = _INTEGER_BLOCK_BYTES if with_dot else _FLOAT_BLOCK_BYTES
+        room = (call.features.shared_bytes - _OTHER_SHARED_BYTES) // block_bytes // step
         constants |= {
             "LANES": shape.lanes,
             "ROWS": shape.rows,
@@ -99,7 +112,7 @@ def build_linear(call: Call, x: Tensor, packed: Tensor, scales: Tensor, bias: Te
         reads |= {"x": call.dense(x), "norm_weight": weight and call.dense(weight.broadcast_to([depth]))}
         batches = -(-cols // (shape.workgroup // shape.lanes * shape.rows))
         turns = -(-rows * batches // (shape.resident * call.features.compute_units))
-        turns = min(turns, _MAX_TURNS) if constants["STAGED"] >= constants["BLOCKS"] else 1
+        turns = min(turns, tuned.most_turns) if constants["STAGED"] >= constants["BLOCKS"] else 1
         params = {"tokens": rows, "cols": cols, "turns": turns, "eps": float(eps)}
         shader, workgroup = MATVEC_DOT if with_dot else MATVEC, shape.workgroup
         groups = rows * -(-batches // turns)

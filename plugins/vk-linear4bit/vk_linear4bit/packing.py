@@ -22,7 +22,7 @@ def check_group_size(group_size: Any) -> None:
 
 
 def quantize(weight: np.ndarray, group_size: int) -> tuple[np.ndarray, np.ndarray]:
-    """(packed, scales). Each group's extreme element maps to -8, so that all sixteen levels are used."""
+    """Returns (packed, scales). Each group's largest element by magnitude maps to -8, so all 16 levels are used."""
     import torch
 
     rows, depth = weight.shape
@@ -34,7 +34,8 @@ def quantize(weight: np.ndarray, group_size: int) -> tuple[np.ndarray, np.ndarra
         scale = torch.where(high > -low, high, low) / -8
         inverse = scale.reciprocal().nan_to_num_(posinf=0, neginf=0)
         levels = (groups * inverse).add_(8.5).clamp_(0, 15).to(torch.int32).to(torch.uint8).view(torch.int64)
-        # Eight levels, a byte each. Folding leaves pairs in bytes 0, 1, 4 and 5, which go to bytes 0, 2, 1 and 3.
+        # Each int64 holds eight levels, one in each byte. The next two lines join them in pairs, in bytes 0, 1, 4
+        # and 5. The two lines after that move those to bytes 0, 2, 1 and 3 of a 32-bit word.
         levels |= levels >> 12
         levels &= 0xFFFF_0000_FFFF
         words = (levels & 0xFF_0000_00FF) | (levels & 0xFF00_0000_FF00) << 8
@@ -45,7 +46,7 @@ def quantize(weight: np.ndarray, group_size: int) -> tuple[np.ndarray, np.ndarra
 
 
 def dequantized(weight: Any, group_size: int = 32) -> Any:
-    """The float32 torch tensor that the kernels compute with in place of `weight`: the reference for comparisons."""
+    """The float32 torch tensor that the kernels compute with in place of `weight`. Tests use it as a reference."""
     import torch
 
     check_group_size(group_size)

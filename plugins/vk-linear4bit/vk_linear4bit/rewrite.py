@@ -1,4 +1,4 @@
-"""The pass behind quantize="int4"."""
+"""The pass that gives linear and embedding layers 4-bit weights when a model is compiled with quantize="int4"."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ from vk_linear4bit.kernels import EMBEDDING, LINEAR
 from vk_linear4bit.packing import check_group_size, quantize
 from vkcore.plugin import FLOATS, Graph, Node, PassContext, Value, VkcoreError
 
-# The op -> its 4-bit form, and which of its arguments is the weight.
-_LAYERS = {"aten.linear.default": (LINEAR, 1), "aten.embedding.default": (EMBEDDING, 0)}
+# Each op's 4-bit form, which has `packed` and `scales` in place of `weight` and keeps the other arguments' names.
+_LAYERS = {"aten.linear.default": LINEAR, "aten.embedding.default": EMBEDDING}
 
 
 def quantize_layers(graph: Graph, context: PassContext) -> int:
@@ -19,11 +19,11 @@ def quantize_layers(graph: Graph, context: PassContext) -> int:
     check_group_size(group_size)
     if mode != "int4":
         return 0
-    done: dict[Any, tuple[Value, Value]] = {}  # by memory, so that a tied weight is stored once
+    done: dict[Any, tuple[Value, Value]] = {}  # Keyed by address, so that a tied weight is stored once.
     layers = graph.find(*_LAYERS)
     count = 0
     for node in layers:
-        weight = node.args[_LAYERS[node.op][1]]
+        weight = node["weight"]
         if reason := _unfit(weight, group_size) or _replace(graph, context, node, weight, done):
             context.note(f"{weight.name} stays float: {reason}.")
         else:
@@ -52,9 +52,8 @@ def _replace(graph: Graph, context: PassContext, node: Node, weight: Value, done
         if not np.isfinite(scales).all():
             return "it has elements that are not finite, or too large for float16 scales"
         done[key] = Value.constant(packed, f"{weight.name}.packed"), Value.constant(scales, f"{weight.name}.scales")
-    op = _LAYERS[node.op][0]
-    args = (node.args[0], *done[key], node.args[2]) if op == LINEAR else (node.args[1], *done[key])
-    if reason := context.refusal(Node(op, args, node.outputs)):
+    op, args = _LAYERS[node.op], dict(zip(("packed", "scales"), done[key], strict=True))
+    if reason := context.refusal(node.copy(op=op, args=args)):
         return reason
     graph.edit(node, op=op, args=args)
     return None

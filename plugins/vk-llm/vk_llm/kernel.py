@@ -1,11 +1,10 @@
 """The sampling op on the GPU: one dispatch, whatever the settings."""
 
 from vk_llm.sampling import NOT_FINITE, SETTINGS_SIZE
-from vkcore.plugin import Call, OpImpl, ResizeFn, Shader, Tensor
+from vkcore.plugin import Call, OpImpl, ResizeFn, Shader, Tensor, tuning
 
 SAMPLE = "vk_llm.sample.default"
 _SHADER = Shader(__file__, "sample")
-_SLICE = 1024  # logits to a workgroup
 _MAX_LOGITS = 1 << 20  # keeps the last workgroup's loops, and its shared memory, within what every driver allows
 
 
@@ -20,7 +19,7 @@ def resize_sample(logits: Tensor, settings: Tensor) -> tuple[int, ...]:
 def build_sample(call: Call, logits: Tensor, settings: Tensor) -> None:
     if call.dtypes[0] != "int64":
         raise ValueError("the token must be an int64")
-    slices = -(-logits.numel // _SLICE)
+    slices = -(-logits.numel // tuning.SEARCH_SLICE)
     call.dispatch(
         _SHADER,
         groups=slices,

@@ -5,19 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from vkcore.plugin import Graph, OpImpl, Pass, PassContext, ResizeFn, Value, hookimpl, map_values
+from vkcore.plugin import Graph, OpImpl, OpSchema, Pass, PassContext, ResizeFn, Value, hookimpl, map_values
 
 VKCORE_API = 1
 PREPACK = "vk.prepack"
 
 
 def insert_prepack(graph: Graph, context: PassContext) -> int:
-    """Use by use: ops on the CPU, and arguments that an op packs itself, keep the raw constant."""
+    """Makes each kernel read its constants through a prepack node.
+
+    Ops on the CPU keep reading the constant itself, and so do arguments that their op packs in its own way.
+    """
     packed: dict[Value, Value] = {}
 
     def on_gpu(value: Value) -> Value:
         if value.is_constant and value not in packed:
-            packed[value] = graph.add(PREPACK, [value], value.like())
+            packed[value] = graph.add(PREPACK, {"constant": value}, value.like())
         return packed.get(value, value)
 
     for node in graph.nodes:
@@ -33,8 +36,9 @@ def vk_pass() -> Iterator[Pass]:
 
 
 @hookimpl
-def vk_op_impl() -> Iterator[OpImpl]:
-    yield OpImpl(PREPACK, lambda call, tensor: tensor, packs={0: np.asarray}, is_view=True)
+def vk_op_impl() -> Iterator[OpImpl | OpSchema]:
+    yield OpSchema(PREPACK, ["constant"])
+    yield OpImpl(PREPACK, lambda call, tensor: tensor, packs={"constant": np.asarray}, is_view=True)
 
 
 @hookimpl

@@ -1,8 +1,8 @@
-"""How models spell a rotary embedding. The tables broadcast, so heads and sequence may come in any order."""
+"""The ways in which models write a rotary embedding. The tables broadcast, so the axes may come in any order."""
 
 from typing import Any
 
-Tensor = Any  # torch is imported only when a pattern is traced
+Tensor = Any  # This module must load without torch, which is imported only when a pattern is traced.
 
 
 def _cat(parts: list[Tensor]) -> Tensor:

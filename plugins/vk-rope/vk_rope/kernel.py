@@ -1,4 +1,4 @@
-"""vk.rope(x, cos, sin, interleaved, rotated): turns the first `rotated` elements of x's last axis, pair by pair."""
+"""The kernel of vk.rope, which turns the first `rotated` elements of x's last axis, pair by pair."""
 
 from vkcore.plugin import Call, Shader, Tensor, walk
 
@@ -13,7 +13,7 @@ def rope_shape(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, rotated: 
 
 
 def build_rope(call: Call, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, rotated: int) -> None:
-    # Keep x's layout: heads are usually a transposed view, and are transposed back later.
+    # The result keeps x's layout, because the heads are usually a transposed view that is transposed back later.
     order = [*(axis for axis in x.order if axis != x.rank - 1), x.rank - 1]
     cos, sin = (table.broadcast_to((*x.shape[:-1], table.shape[-1])) for table in (cos, sin))
     y = call.output(order=order)

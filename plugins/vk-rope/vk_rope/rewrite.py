@@ -1,4 +1,4 @@
-"""Replaces matched forms with vk.rope."""
+"""Replaces each way of writing a rotary embedding with the op vk.rope."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,15 +7,14 @@ import numpy as np
 
 from vk_rope import forms
 from vk_rope.kernel import ROPE
-from vkcore.plugin import Graph, Match, PassContext, Pattern, Value
+from vkcore.plugin import Graph, Match, Node, PassContext, Pattern, Trait, Value
 
+# The example's shapes: the tensor to rotate, a table with an entry for each element, and one for each pair.
 _X, _EACH, _SHARED = (2, 3, 5, 8), (1, 1, 5, 8), (1, 1, 5, 4)
-# Ops that only pick elements of their first argument, so they can act on real and imaginary parts apart.
+# Like reshapes, these ops only pick elements of their first argument, so they can act on real and imaginary parts.
 _PICKS = (
     "aten.slice.Tensor",
     "aten.select.int",
-    "aten.view.default",
-    "aten.unsqueeze.default",
     "aten.permute.default",
     "aten.index.Tensor",
     "aten.index_select.default",
@@ -49,42 +48,54 @@ def _check(match: Match, tables: tuple[str, ...], share: int) -> str | None:
     return None
 
 
+def _emit(match: Match, cos: Value, sin: Value, interleaved: bool) -> Value:
+    x = match["x"]
+    return match.emit(ROPE, {"x": x, "cos": cos, "sin": sin, "interleaved": interleaved, "rotated": x.shape[-1]})
+
+
 def _replace(match: Match, interleaved: bool) -> Value:
-    return match.emit(ROPE, [match["x"], match["cos"], match["sin"], interleaved, match["x"].shape[-1]])
+    return _emit(match, match["cos"], match["sin"], interleaved)
+
+
+def _picked_by(match: Match, value: Value) -> Node | None:
+    """The node that makes `value`, if it only picks or rearranges the elements of another tensor."""
+    return value.made_by(*_PICKS, *match.ops_with(Trait.RESHAPE))
 
 
 def _check_complex(match: Match) -> str | None:
     turns = match["turns"]
-    while node := turns.made_by(*_PICKS):
-        turns = node.args[0]
+    while node := _picked_by(match, turns):
+        turns = node.source
     return _check(match, ("turns",), 2) if turns.is_constant else "its complex table does not come from a constant"
 
 
 def _replace_complex(match: Match) -> Value:
+    """The GPU has no complex numbers, so the constant table is split into two, and each is picked from as it was."""
+
     def part(turns: Value, name: str) -> Value:
-        if node := turns.made_by(*_PICKS):
-            return match.graph.add(node.op, [part(node.args[0], name), *node.args[1:]], turns.like(dtype="float32"))
+        if node := _picked_by(match, turns):
+            args = node.copy(source=part(node.source, name)).args
+            return match.graph.add(node.op, args, turns.like(dtype="float32"))
         return Value.constant(np.array(getattr(turns.data, name)), f"{turns.name}.{name}")
 
-    x, turns = match["x"], match["turns"]
-    return match.emit(ROPE, [x, part(turns, "real"), part(turns, "imag"), True, x.shape[-1]])
+    return _emit(match, part(match["turns"], "real"), part(match["turns"], "imag"), interleaved=True)
 
 
 def widen_partial_rotations(graph: Graph, context: PassContext) -> int:
-    """cat([rope(x[..., :n]), x[..., n:]]) becomes one rope of x."""
+    """Turns cat([rope(x[..., :n]), x[..., n:]]) into one rope of x that rotates only its first n elements."""
     for node in graph.find("aten.cat.default"):
-        parts, axis = node.args
+        parts, axis = node["tensors"], node["dim"]
         rope = parts[0].made_by(ROPE) if len(parts) == 2 and axis in (-1, node.output.rank - 1) else None
         if rope and graph.sole_user(parts[0]) is node:
-            x, rotated = _sliced_from(rope.args[0], 0), rope.args[0].shape[-1]
+            x, rotated = _sliced_from(rope["x"], 0), rope["x"].shape[-1]
             if x and x is _sliced_from(parts[1], rotated) and x.shape == node.output.shape:
-                graph.edit(node, op=ROPE, args=(x, *rope.args[1:]))
-    return 0  # each rotation was counted when its pattern matched
+                graph.edit(node, op=ROPE, args=rope.named | {"x": x})
+    return 0  # Each rotation was already counted when its pattern matched.
 
 
 def _sliced_from(value: Value, start: int) -> Value | None:
-    """x, if `value` is x[..., start:end]."""
+    """If `value` is x[..., start:end] for some end, then x."""
     node = value.made_by("aten.slice.Tensor")
-    if node and node.args[1] in (-1, value.rank - 1) and (node.args[2] or 0) == start and node.args[4] == 1:
-        return node.args[0]
+    if node and node["dim"] in (-1, value.rank - 1) and (node["start"] or 0) == start and node["step"] == 1:
+        return node.source
     return None

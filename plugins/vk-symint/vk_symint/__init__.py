@@ -1,9 +1,9 @@
-"""Symbolic integers: arithmetic on the host, `.item()` of integer inputs, and slices that move with them."""
+"""Handles integers that change between calls: their arithmetic, `.item()`, and slices that start at them."""
 
 from collections.abc import Iterator
 
 from vk_symint import host_reads, scalars, slice_sizes, windows
-from vkcore.plugin import HostOp, OpImpl, Pass, ResizeFn, hookimpl
+from vkcore.plugin import HostOp, OpImpl, OpSchema, Pass, ResizeFn, hookimpl
 
 VKCORE_API = 1
 
@@ -16,7 +16,7 @@ def vk_pass() -> Iterator[Pass]:
 
 
 @hookimpl
-def vk_op_impl() -> Iterator[HostOp | OpImpl]:
+def vk_op_impl() -> Iterator[HostOp | OpImpl | OpSchema]:
     yield from scalars.scalar_ops()
     yield from host_reads.tensor_ops()
     yield from slice_sizes.size_ops()

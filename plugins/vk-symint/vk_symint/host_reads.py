@@ -1,4 +1,4 @@
-"""`.item()` of what follows from integer inputs is worked out on the host, ahead of the GPU's work."""
+"""Computes `.item()` on the host when its tensor depends only on inputs, so the call need not wait for the GPU."""
 
 import math
 import operator
@@ -13,7 +13,7 @@ from vkcore.plugin import INTEGERS, Graph, HostOp, Node, PassContext, Value, map
 ITEM = "aten._local_scalar_dense.default"
 _READERS = (ITEM, "aten._assert_async.default", "aten._assert_async.msg")
 _EXACT = INTEGERS | {"bool", "int"}
-_MAX_BUFFER = 64  # elements; a buffer that the host reads must live there
+_MAX_BUFFER = 64  # A buffer that the host reads has to live on the host, so it may have at most this many elements.
 
 
 def _divide(left: np.ndarray, right: np.ndarray, mode: str) -> np.ndarray:
@@ -89,9 +89,9 @@ def _is_exact(node: Node) -> bool:
         return True
     if any(value.dtype not in _EXACT for value in (*node.inputs, node.output)):
         return False
-    if any(isinstance(arg, float) for arg in node.args) or (name.endswith(".dims") and node.args[1] == ()):
+    if any(isinstance(arg, float) for arg in node.args) or (name.endswith(".dims") and node["dim"] == ()):
         return False
-    # The two promote differently where a narrow tensor meets a wider number.
+    # NumPy and PyTorch promote differently when a tensor of a narrow dtype meets a number that it cannot hold.
     tensors = [value for value in node.inputs if not value.is_scalar]
     is_promoting = name in _COMPARISONS or name == "clamp.default"
     return not is_promoting or all(value.dtype == "int64" for value in tensors) or _fit(node.args, tensors[0].dtype)
@@ -109,18 +109,19 @@ def _starts_on_host(value: Value) -> bool:
 
 
 def read_on_host(graph: Graph, context: PassContext) -> int:
-    """Gives each reader a host copy of the ops that lead to it. Readers on the GPU keep the originals."""
+    """Gives each `.item()` and tensor assert a host copy of the ops before it. Other readers keep the originals."""
     nodes = graph.nodes
     copies: dict[Value, Value] = {}
     if not any(node.op in _READERS for node in nodes):
         return 0
     for node in nodes:
         if _is_exact(node) and all(value in copies or _starts_on_host(value) for value in node.inputs):
+            # A host copy takes the dtype of its result, followed by the arguments of the original.
             args = (node.output.dtype, *map_values(node.args, lambda value: copies.get(value, value)))
             copies[node.output] = graph.add(node.op.replace("aten.", "host."), args, node.output.like())
-    readers = [node for node in nodes if node.op in _READERS and node.args[0] in copies]
+    readers = [node for node in nodes if node.op in _READERS and node.source in copies]
     for node in readers:
-        graph.edit(node, args=(copies[node.args[0]], *node.args[1:]))
+        graph.edit(node, source=copies[node.source])
     return len(readers)
 
 

@@ -1,9 +1,25 @@
-"""Slices that move with a position. Their shader reads the position, so a new one needs no new recording."""
+"""Reads and writes slices whose start changes between calls.
+
+The shader reads the start from memory, so a new start needs no new recording of the GPU's commands.
+"""
 
 from collections.abc import Iterator
 from typing import Any
 
-from vkcore.plugin import Call, Graph, HostOp, Node, OpImpl, PassContext, ResizeFn, Shader, Tensor, Value, walk
+from vkcore.plugin import (
+    Call,
+    Graph,
+    HostOp,
+    Node,
+    OpImpl,
+    OpSchema,
+    PassContext,
+    ResizeFn,
+    Shader,
+    Tensor,
+    Value,
+    walk,
+)
 
 READ, WRITE, BOUNDS, INDEX = "vk.read_window", "vk.write_window", "vk.slice_bounds", "vk.select_index"
 _SLICES = ("aten.slice.Tensor", "aten.slice_scatter.default")
@@ -15,24 +31,26 @@ def use_windows(graph: Graph, context: PassContext) -> int:
     moving = _moving_integers(graph)
     count = 0
     for node in graph.find(*_SLICES, *_SELECTS):
-        writes = "scatter" in node.op
-        tensors, (axis, *place) = node.args[: 1 + writes], node.args[1 + writes :]
-        size = tensors[0].shape[axis]
-        if place[0] not in moving or not isinstance(size, int) or place[2:] not in ([], [1]) or not context.impl(node):
+        is_slice, size = node.op in _SLICES, node["self"].shape[node["dim"]]
+        position = node["start" if is_slice else "index"]
+        if position not in moving or not isinstance(size, int) or node.named.get("step", 1) != 1:
+            continue
+        if not context.impl(node):
             continue
         start, length = Value("int", is_scalar=True), Value("int", is_scalar=True)
-        if node.op in _SLICES:
-            graph.insert(Node(BOUNDS, (size, *place[:2]), (start, length), scope=node.scope))
+        if is_slice:
+            bounds = {"size": size, "start": position, "end": node["end"]}
+            graph.insert(Node(BOUNDS, bounds, (start, length), scope=node.scope))
         else:
-            graph.insert(Node(INDEX, (size, place[0]), (start,), scope=node.scope))
-        args = (*tensors, axis % tensors[0].rank, start, length if node.op in _SLICES else None)
-        graph.edit(node, op=WRITE if writes else READ, args=args)
+            graph.insert(Node(INDEX, {"size": size, "index": position}, (start,), scope=node.scope))
+        window = {"dim": node["dim"] % node["self"].rank, "start": start, "length": length if is_slice else None}
+        graph.edit(node, op=WRITE if "src" in node.named else READ, args=window)
         count += 1
     return count
 
 
 def _moving_integers(graph: Graph) -> set[Any]:
-    """Those that can change while every input's shape stays the same."""
+    """The scalars that can change while every input's shape stays the same."""
     moving = {value for value in graph.inputs if value.is_scalar}
     sizes = {value.size for value in moving}
     for node in graph.nodes:
@@ -54,7 +72,7 @@ def select_index(size: int, index: int) -> int:
 
 
 def _window_shape(x: Tensor, axis: int, start: Tensor, length: int | None) -> tuple[int, ...]:
-    """With no `length`, the window is one item and its axis is dropped."""
+    """The shape of the window. If `length` is None, the window is one item and its axis is dropped."""
     if (start.shape, start.dtype) != ((), "int64") or not 0 <= axis < x.rank:
         raise ValueError("a window needs an axis and an integer start")
     if not 0 <= (1 if length is None else length) <= x.shape[axis]:
@@ -94,11 +112,15 @@ def _build_write(call: Call, x: Tensor, source: Tensor, axis: int, start: Tensor
     _copy(call, call.updated(x), source, axis, start, length, writes=True)
 
 
-def window_ops() -> Iterator[HostOp | OpImpl]:
+def window_ops() -> Iterator[HostOp | OpImpl | OpSchema]:
+    yield OpSchema(BOUNDS, ("size", "start", "end"))
+    yield OpSchema(INDEX, ("size", "index"))
+    yield OpSchema(READ, ("self", "dim", "start", "length"))
+    yield OpSchema(WRITE, ("self", "src", "dim", "start", "length"))
     yield HostOp(BOUNDS, slice_bounds)
     yield HostOp(INDEX, select_index)
-    yield OpImpl(READ, _build_read, live_ints=[2])
-    yield OpImpl(WRITE, _build_write, live_ints=[3])
+    yield OpImpl(READ, _build_read, live_ints=["start"])
+    yield OpImpl(WRITE, _build_write, live_ints=["start"])
 
 
 def window_resizers() -> Iterator[ResizeFn]:

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from vkcore.errors import VkcoreError
+from vkcore.kernel import tuning
 from vkcore.kernel.features import Features
 from vkcore.runtime.vulkan import vk
 from vkcore.runtime.vulkan.vk import ffi, lib
@@ -166,7 +167,11 @@ def _describe(instance: Any, index: int, handle: Any) -> PhysicalDevice:
     fixes_size = {"subgroupSizeControl", "computeFullSubgroups"} <= enabled and bool(
         sizes.requiredSubgroupSizeStages & lib.VK_SHADER_STAGE_COMPUTE_BIT
     )
-    subgroup = min(max(32, sizes.minSubgroupSize), sizes.maxSubgroupSize) if fixes_size else v11.subgroupSize
+    subgroup = (
+        min(max(tuning.PREFERRED_SUBGROUP, sizes.minSubgroupSize), sizes.maxSubgroupSize)
+        if fixes_size
+        else v11.subgroupSize
+    )
     subgroup_ops = lib.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | lib.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
     limits = basic.limits
     max_workgroup = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
@@ -206,7 +211,7 @@ def _describe(instance: Any, index: int, handle: Any) -> PhysicalDevice:
             max_workgroup=max_workgroup,
             compute_units=nvidia.shaderSMCount
             or amd.activeComputeUnitCount
-            or (32 if device.kind == "discrete" else 8),
+            or (tuning.DISCRETE_COMPUTE_UNITS if device.kind == "discrete" else tuning.OTHER_COMPUTE_UNITS),
             matrix_size=_matrix_size(instance, handle) if has_matrices else 0,
             integer_dot="shaderIntegerDotProduct" in enabled,
         ),

@@ -1,0 +1,166 @@
+"""Every number that was chosen to suit a device, with the reason for it.
+
+A kernel reads the fields of `Tuning` through `call.features.tuning`, so each device can be given its own. Today all
+devices get the defaults, which were measured on an NVIDIA H100. The groups are kinds of work, and any plugin's kernel
+that does such work may use them.
+
+The constants before the classes cannot differ between devices, because they are needed before a device is known or
+are built into a shader.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class TileShape(NamedTuple):
+    """The part of a matrix product that one workgroup computes, and the grid of subgroups that share it."""
+
+    rows: int
+    cols: int
+    depth: int
+    subgroup_rows: int
+    subgroup_cols: int
+
+
+# The subgroup size to ask for where a driver offers several. The kernels were tuned for this one.
+PREFERRED_SUBGROUP = 32
+# Guesses at the number of compute units, for drivers that do not report it.
+DISCRETE_COMPUTE_UNITS, OTHER_COMPUTE_UNITS = 32, 8
+
+# Lavapipe 22 silently ends a subgroup's loops after 65,535 iterations in all. Each limit below keeps one kind of
+# kernel under that. Longer work is split, sent to another kernel, or checked while it runs.
+LONGEST_LOOP = 60_000  # The iterations of a kernel that has only one loop.
+LONGEST_TILE_DEPTH = 8192  # The depth that one workgroup sums in a tiled product without matrix units.
+LONGEST_DOT_PRODUCT = 1 << 15  # The depth that one thread or subgroup sums in a product without tiles.
+LONGEST_PACKED_DOT_PRODUCT = 1 << 17  # The same for packed weights, of which one load brings many.
+LONGEST_UNCHECKED_KEYS = 1 << 14  # Attention over more keys than this checks whether its loops were ended.
+LONGEST_UNCHECKED_ROW = 1 << 22  # A norm of a longer row than this checks whether its loops were ended.
+
+# The tile and the workgroup that tiles.glsl is written for: each thread keeps 4 x 4 sums in registers.
+PLAIN_TILE, PLAIN_TILE_WORKGROUP = TileShape(64, 64, 16, 0, 0), 256
+# A search through a long vector gives this many elements to a workgroup: one load of four for each of 256 threads.
+SEARCH_SLICE = 1024
+
+# A grouped convolution uses tiles unless its groups have fewer outputs than this, which would leave a tile mostly
+# empty, and each output is also a sum of at most this many terms. The choice fixes the layout of the weight.
+FEWEST_TILED_GROUP_OUTPUTS, LONGEST_UNTILED_SUM = 16, 4096
+
+
+@dataclass(frozen=True)
+class TileCosts:
+    """A model of the time that a product takes on matrix units, fitted in microseconds.
+
+    A step is one tile's depth. An area is a tile's size, in units of four cooperative matrices.
+    """
+
+    wave: float = 2  # Starting the workgroups that a compute unit runs together.
+    wave_step: float = 0.35  # The wait for one step's loads, which those workgroups share.
+    area: float = 0.25  # Storing an area's results.
+    area_step: float = 0.044  # The arithmetic of one step for an area.
+    split: float = 2  # Waiting for the other workgroups, if the depth is split between several.
+    split_area: float = 0.4  # Writing an area's partial sums.
+    split_area_share: float = 0.05  # Reading an area's partial sums back, for each share of the depth.
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Tiled matrix products on matrix units. The shape and split of least estimated cost are used."""
+
+    # Large tiles load less for each result. Small ones keep every compute unit busy on a small product.
+    shapes: tuple[TileShape, ...] = (
+        TileShape(128, 192, 64, 2, 4),
+        TileShape(128, 128, 64, 2, 4),
+        TileShape(128, 64, 64, 4, 2),
+        TileShape(64, 64, 64, 2, 2),
+        TileShape(32, 64, 64, 2, 2),
+    )
+    # How many workgroups may share the depth of one tile, for products with few tiles.
+    splits: tuple[int, ...] = (1, 2, 3, 4, 6, 8)
+    # With 8 x 8 matrices a tile has half the rows and columns, and this depth. Larger ones take minutes to compile.
+    small_matrix_depth: int = 32
+    costs: TileCosts = TileCosts()
+
+
+@dataclass(frozen=True)
+class Matvec:
+    """Products of a few rows with a float matrix. Their speed is that of reading the matrix."""
+
+    # More rows than this use tiles. A lane finishes each row, so it cannot exceed 4, the smallest subgroup.
+    most_rows: int = 4
+    workgroup: int = 128  # Subgroups work alone here, so a small workgroup spreads them evenly.
+
+
+@dataclass(frozen=True)
+class PackedMatvec:
+    """Products of a few rows with a matrix of quantized weights. A block is the weights that one load brings."""
+
+    most_rows: int = 4  # Each row reads the weights again, so for more rows than this tiles are faster.
+    # Each workgroup copies the input to shared memory, so the largest that leaves no compute unit idle is used.
+    workgroups: tuple[int, ...] = (1024, 512, 256)
+    occupancy: float = 0.9  # The device counts as full when this fraction of its compute units has work.
+    resident_threads: int = 1024  # How many of these threads a compute unit runs at once.
+    lanes: int = 32  # How many lanes share a row of the matrix.
+    # With this many rows of the matrix for each compute unit, fewer lanes for each row still fill the device.
+    wide_rows_per_unit: int = 128
+    wide_paired_lanes: int = 16  # The lanes for a wide matrix whose rows are taken in pairs.
+    short_blocks: int = 32  # A row of fewer blocks than this would leave some of the usual lanes idle.
+    short_lanes: int = 8  # The lanes for a wide matrix with such short rows.
+    unroll: int = 2  # How many loads a lane has in flight for each row, to hide the wait for memory.
+    short_unroll: int = 3  # The same where few lanes share a short row.
+    crowded_unroll: int = 1  # The same for pairs of rows in the largest workgroup, which has no registers to spare.
+    # A workgroup takes at most this many batches of rows for one copy of the input. It also bounds the loops.
+    most_turns: int = 64
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Attention, both for one query, as in decoding, and for many."""
+
+    # For one query, the keys are split between workgroups, since the heads alone do not fill the device.
+    most_splits: int = 16  # Beyond this, adding the partial results costs more than it saves.
+    groups_per_unit: int = 2  # Splitting stops once each compute unit has this many workgroups.
+    # Heads with the same keys can share a workgroup and its loads, if each compute unit keeps this many workgroups.
+    sharing_groups_per_unit: float = 1.5
+    most_shared_heads: int = 4  # It cannot exceed 4, because the heads' scores are the components of a vec4.
+    passes: int = 2  # A workgroup loads this many batches of 64 keys at once, to hide the wait for memory.
+    # A wider head than this needs more registers and shared memory. It gets one pass, short tiles and no matrix units.
+    wide_head: int = 128
+    # For many queries on matrix units: the subgroups of a workgroup, each of which takes one matrix of queries.
+    matrix_subgroups: int = 4
+    matrix_key_tiles: tuple[int, ...] = (64, 32)  # Keys at a time. The first that fits in shared memory is used.
+    small_matrix_key_tiles: tuple[int, ...] = (16,)  # The same for 8 x 8 matrices. More take minutes to compile.
+    # For many queries without matrix units: the queries of a workgroup, and the keys that fit in 32 KiB at a time.
+    queries: int = 32
+    key_tile: int = 16
+    wide_key_tile: int = 4
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Reductions, norms, scans, sorts and scatters, in which several threads share a row."""
+
+    most_lanes: int = 256  # The most threads for one row. Every device allows a workgroup of this size.
+    least_workgroup: int = 64  # A smaller workgroup would leave part of a subgroup idle on some devices.
+    items: int = 4  # A row gets one thread for each this many elements, up to `most_lanes`.
+    # A thread of a reduction reads at most this many elements in a round, which bounds loops and rounding errors.
+    most_reduced_items: int = 64
+    # When reducing across rows, this many neighbouring threads take neighbouring rows, so that their loads merge.
+    neighbouring_rows: int = 32
+    most_held_items: int = 32  # A norm keeps its row in registers if each thread then holds at most this many.
+    short_row_workgroup: int = 128  # The workgroup of a norm whose rows are so short that each has one subgroup.
+    # A sort merges this many runs at once. Each costs a binary search, and in the first round runs are one element.
+    first_merge_ways: int = 64
+    merge_ways: int = 8
+    most_scattered_items: int = 1024  # A thread combines at most this many values for one index in a round.
+    shared_window: int = 512  # A pooling window of more elements than this is shared by a workgroup.
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The numbers that may differ between devices."""
+
+    tiles: Tiles = Tiles()
+    matvec: Matvec = Matvec()
+    packed_matvec: PackedMatvec = PackedMatvec()
+    attention: Attention = Attention()
+    rows: Rows = Rows()
