@@ -12,11 +12,12 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
-from vk_llm import building, store
+from vk_llm import building
 from vk_llm.commands import Quantize, chat, generate
+from vk_llm.recipe import Recipe
+from vk_llm.source import Source, fingerprint
 
-from vkcore import VkcoreError
-from vkcore.runtime.executor import Executor
+from vkcore import Model, VkcoreError
 
 COMMAND = [sys.executable, "-m", "vkcore.cli", "generate"]
 
@@ -134,14 +135,14 @@ def test_chat_remembers_and_reuses_its_cache(folder, expected, monkeypatch, caps
 
 
 def test_chat_goes_on_after_ctrl_c_inside_a_step(folder, expected, monkeypatch, capsys):
-    launch, calls = Executor.launch, itertools.count()
+    submit, calls = Model.submit, itertools.count()
 
     def interrupted_once(*args):
         if next(calls) == 3:
             raise KeyboardInterrupt
-        return launch(*args)
+        return submit(*args)
 
-    monkeypatch.setattr(Executor, "launch", interrupted_once)
+    monkeypatch.setattr(Model, "submit", interrupted_once)
     feed(monkeypatch, "Hi\r\nMore\r\n".encode("utf-16"))
     chat(folder, max_tokens=8)
     out, err = capsys.readouterr()
@@ -164,6 +165,74 @@ def test_changed_files_are_compiled_again_and_stop_tokens_end_a_reply(run, copie
     edit_json(copied / "generation_config.json", eos_token_id=[257, tokenizer.convert_tokens_to_ids(text[4])])
     assert run(copied).out == expected("Hi").partition(text[4])[0]
     assert len(list(Path(os.environ["VKCORE_CACHE"]).glob("llm/model-none-*/*.vkp"))) == 1
+
+
+def test_a_changed_shard_in_a_subfolder_is_compiled_again(run, copied, expected):
+    weights = {key: x.clone() for key, x in safetensors.torch.load_file(copied / "model.safetensors").items()}
+    (copied / "model.safetensors").unlink()
+    (copied / "parts").mkdir()
+    index = {"metadata": {}, "weight_map": dict.fromkeys(weights, "parts/one.safetensors")}
+    (copied / "model.safetensors.index.json").write_text(json.dumps(index))
+    safetensors.torch.save_file(
+        weights | {"model.norm.weight": -weights["model.norm.weight"]}, copied / "parts/one.safetensors"
+    )
+    assert run(copied).out != expected("Hi")
+    safetensors.torch.save_file(weights, copied / "parts/one.safetensors")
+    assert run(copied).out == expected("Hi")
+
+
+@pytest.mark.parametrize("name", ["w/all.data", "w/shard", "additional_chat_templates/rag.jinja", "code/layers.py"])
+def test_the_fingerprint_covers_what_a_load_reads(copied, name):
+    (copied / name).parent.mkdir()
+    (copied / name).write_text("old")
+    if name == "w/shard":
+        (copied / "w/own.index.json").write_text(json.dumps({"weight_map": {"weight": name}}))
+    edit_json(copied / "config.json", transformers_weights="w/own.index.json" if name == "w/shard" else "w/all.data")
+    before = fingerprint(copied, with_code=True)
+    (copied / "notes.txt").write_text("no part of the model")
+    assert fingerprint(copied, with_code=True) == before
+    (copied / name).write_text("newer")
+    assert fingerprint(copied, with_code=True) != before
+
+
+@pytest.mark.parametrize(
+    "fields, method",
+    [
+        ({"quantization_config": {"quant_method": "odd"}}, "odd"),
+        ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "awq"),
+        ({"quantization_config": {"load_in_4bit": True}}, "bitsandbytes"),
+        ({"quantization_config": {"bits": 4, "group_size": 64}}, "unnamed"),
+        ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "fp8"),
+    ],
+)
+def test_a_quantized_checkpoint_is_refused_before_its_weights_are_fetched(run, copied, monkeypatch, fields, method):
+    monkeypatch.setattr(Source, "fetch_weights", lambda *_: pytest.fail("the weights were fetched"))
+    edit_json(copied / "config.json", **fields)
+    with pytest.raises(VkcoreError, match=f"already quantized.*{method}.*unquantized checkpoint"):
+        run(copied)
+
+
+@pytest.mark.parametrize("way", ["argument", "file", "stdin", "system", "raw"])
+def test_a_huge_prompt_is_refused_without_tokenizing_it_all(run, folder, monkeypatch, tmp_path, way):
+    huge = "word " * 400_000
+    (tmp_path / "huge").write_text(huge)
+    feed(monkeypatch, huge.encode())
+    options = {
+        "argument": {"prompt": huge},
+        "file": {"prompt": None, "prompt_file": tmp_path / "huge"},
+        "stdin": {"prompt": "-"},
+        "system": {"system": huge},
+        "raw": {"prompt": huge, "raw": True},
+    }
+    with pytest.raises(VkcoreError, match=r"more than 96 tokens.*Shorten it"):
+        run(folder, **options[way])
+
+
+def test_chat_goes_on_after_a_huge_line(folder, expected, monkeypatch, capsys):
+    feed(monkeypatch, b"word " * 400_000 + b"\nHi\n")
+    chat(folder, max_tokens=8)
+    out, err = capsys.readouterr()
+    assert out.splitlines() == ["", expected("Hi")] and "more than 96 tokens" in err
 
 
 @pytest.mark.parametrize("suffix, damage", [("vkp", "flip"), ("vkp", "delete"), ("entry", "truncate")])
@@ -235,7 +304,7 @@ def test_senseless_configs(run, copied, fields, message):
 @pytest.mark.parametrize("named, used", [("someone/kernel", None), ("flash_attention_2", None), ("eager", "eager")])
 def test_a_config_cannot_name_code_for_attention(copied, named, used):
     edit_json(copied / "config.json", attn_implementation=named)
-    recipe = store.Recipe(store.Source.of(str(copied)), "none", None, trust_remote_code=False)
+    recipe = Recipe(Source.of(str(copied)), "none", None, trust_remote_code=False)
     assert building.read_config(copied, recipe)._attn_implementation == used
 
 

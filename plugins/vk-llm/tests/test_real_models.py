@@ -5,6 +5,7 @@ import torch
 import transformers
 from vk_llm import store
 from vk_llm.commands import Quantize, generate
+from vk_llm.recipe import Recipe
 from vk_llm.source import Source
 
 from vkcore.testing import assert_same
@@ -22,7 +23,7 @@ def unchecked(monkeypatch):
 def test_int4_answers_sensibly_on_the_gpu_alone(capsys):
     generate(SMALL, PROMPTS[0], quantize=Quantize.int4, max_tokens=16)
     assert "Paris" in capsys.readouterr().out
-    assert store.find_or_build(store.Recipe(Source.of(SMALL), "int4", None, False)).cpu_ops == []
+    assert store.find_or_build(Recipe(Source.of(SMALL), "int4", None, False)).cpu_ops == []
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,7 @@ def test_greedy_text_and_logits_equal_those_of_transformers(capsys, name, prompt
         generate(name, prompt, max_tokens=count)
         assert capsys.readouterr().out == tokenizer.decode(ids[inputs.input_ids.shape[1] :], skip_special_tokens=True)
 
-    recipe = store.Recipe(Source.of(name), "none", None, False)
+    recipe = Recipe(Source.of(name), "none", None, False)
     entry = store.find_or_build(recipe)
     decoder = store.load(recipe, entry, None)
     with decoder.model, torch.no_grad():

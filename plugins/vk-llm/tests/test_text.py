@@ -66,3 +66,13 @@ def test_other_encodings_are_refused(tmp_path, codec):
         read_prompt(tmp_path / "prompt")
     with pytest.raises(vkcore.VkcoreError, match="not UTF-8"):
         codec.encode("Größe".encode("cp1252").decode(errors="surrogateescape"))
+
+
+@pytest.mark.parametrize("text", ["a" + " " * 100_000 + "b", "a " + "x" * 100_000], ids=["dropped", "unknown"])
+def test_a_long_text_of_few_tokens_fits(text):
+    backend = tokenizers.Tokenizer(tokenizers.models.WordPiece({"[UNK]": 0, "a": 1, "b": 2, "x": 3, "##x": 4}))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    codec = Codec(backend.to_str(), None, {}, [])
+    assert codec.encode(text, context=2) == backend.encode(text).ids
+    with pytest.raises(vkcore.VkcoreError, match="has 2 tokens; the context holds 1"):
+        codec.encode(text, context=1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -12,11 +12,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from vk_llm import console
 from vk_llm.errors import failing_as
 from vk_llm.export import compile_decoder
+from vk_llm.recipe import Recipe
 from vk_llm.text import Codec
 from vkcore import Program, VkcoreError
-
-if TYPE_CHECKING:
-    from vk_llm.store import Recipe
 
 DEFAULT_CONTEXT = 4096
 _COMPILE_OPTIONS: dict[str, Any] = {"int4": {"quantize": "int4", "precision": "fp16"}, "none": {"precision": "fp32"}}
@@ -31,6 +29,7 @@ def read_config(folder: Path, recipe: Recipe) -> Any:
         fields = json.loads((folder / "config.json").read_bytes())
         kind, has_code = fields.get("model_type"), "AutoModelForCausalLM" in (fields.get("auto_map") or {})
         is_builtin = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    _refuse_quantized(name, fields)
     if has_code and not is_builtin and not recipe.trust_remote_code:
         raise VkcoreError(f"{name} brings its own Python code. If you trust it, pass --trust-remote-code.")
     if not (is_builtin or has_code) or fields.get("is_encoder_decoder"):
@@ -42,6 +41,21 @@ def read_config(folder: Path, recipe: Recipe) -> Any:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=recipe.trust_remote_code)
     _choose_own_kernels(config)
     return config
+
+
+def _refuse_quantized(name: str, fields: dict[str, Any]) -> None:
+    """Transformers skips a method that it does not know, and would read the stored codes as if they were weights."""
+    for key, item in fields.items():
+        if key in ("quantization_config", "compression_config") and item:
+            method = item.get("quant_method") if isinstance(item, dict) else item
+            if not method:
+                method = "bitsandbytes" if item.get("load_in_4bit") or item.get("load_in_8bit") else "unnamed"
+            raise VkcoreError(
+                f"{name} is already quantized, by a method that is not supported: its {key} says {method!r}. "
+                "Give the model's unquantized checkpoint, with --quantize int4 if you want 4-bit weights."
+            )
+        if isinstance(item, dict):  # the config of a part, such as the text model
+            _refuse_quantized(name, item)
 
 
 def _choose_own_kernels(config: Any) -> None:

@@ -1,4 +1,7 @@
-"""`vkcore generate` and `vkcore chat`. `vkcore --help` imports this module, so the heavy ones wait for a command."""
+"""`vkcore generate` and `vkcore chat`.
+
+`vkcore --help` imports this module, so modules that are slow to import are imported inside the commands.
+"""
 
 import secrets
 import sys
@@ -10,7 +13,10 @@ from typing import Annotated
 import typer
 
 from vk_llm import console
+from vk_llm.errors import ContextFull
+from vk_llm.recipe import Recipe
 from vk_llm.sampling import Sampling
+from vk_llm.source import Source
 from vkcore import VkcoreError
 
 MAX_TOKENS = 512
@@ -58,11 +64,10 @@ def generate(
 ) -> None:
     """Stream a language model's answer to one prompt."""
     from vk_llm import store
-    from vk_llm.decoder import ContextFull
     from vk_llm.session import Session
 
     sampling, text = _sampling(temperature, top_k, top_p, seed), _prompt(prompt, prompt_file)
-    recipe = store.Recipe(store.Source.of(model), quantize.value, context, trust_remote_code)
+    recipe = Recipe(Source.of(model), quantize.value, context, trust_remote_code)
     if raw and system is not None:
         raise VkcoreError("--system needs the chat template, which --raw skips. Leave one of them out.")
     entry = store.find_or_build(recipe)
@@ -72,11 +77,13 @@ def generate(
             raise VkcoreError(f"{model} has no chat template. Leave out --system.")
         console.note("The model has no chat template, so it continues the prompt as it is.")
         raw = True
-    ids = codec.encode(text) if raw else codec.encode_chat([*_opening(system), {"role": "user", "content": text}])
-    if len(ids) > entry.context:
-        raise VkcoreError(
-            f"The prompt has {len(ids)} tokens; the context holds {entry.context}. Shorten it, or {_LARGER_CONTEXT}."
-        )
+    try:
+        if raw:
+            ids = codec.encode(text, context=entry.context)
+        else:
+            ids = codec.encode_chat([*_opening(system), {"role": "user", "content": text}], context=entry.context)
+    except ContextFull as error:
+        raise VkcoreError(f"{error} Shorten it, or {_LARGER_CONTEXT}.") from error
     session = Session(store.load(recipe, entry, device), codec, sampling, max_tokens)
     with session.decoder.model, closing(session.reply(ids, continues=raw)) as pieces:
         try:
@@ -85,7 +92,7 @@ def generate(
         except ContextFull as error:
             raise VkcoreError(f"{error} Shorten the prompt, or {_LARGER_CONTEXT}.") from error
         finally:
-            # The line is ended for the eye alone: a file or pipe gets exactly the model's text.
+            # Only a terminal gets a final line end. A file or pipe gets exactly the model's text.
             print(file=sys.stdout if sys.stdout.isatty() else sys.stderr, flush=True)
     console.note(session.summary)
 
@@ -105,11 +112,10 @@ def chat(
 ) -> None:
     """Talk with a language model, one line a turn."""
     from vk_llm import store
-    from vk_llm.decoder import ContextFull
     from vk_llm.session import Session
 
     sampling = _sampling(temperature, top_k, top_p, seed)
-    recipe = store.Recipe(store.Source.of(model), quantize.value, context, trust_remote_code)
+    recipe = Recipe(Source.of(model), quantize.value, context, trust_remote_code)
     entry = store.find_or_build(recipe)
     if not entry.codec.chat_template:
         raise VkcoreError(f"{model} has no chat template. Use `vkcore generate`, or an instruction-tuned model.")
@@ -125,7 +131,8 @@ def chat(
                 continue
             question, answer, problem = {"role": "user", "content": line}, "", ""
             try:
-                with closing(session.reply(entry.codec.encode_chat([*history, question]))) as pieces:
+                ids = entry.codec.encode_chat([*history, question], context=entry.context)
+                with closing(session.reply(ids)) as pieces:
                     for piece in console.with_wait_shown(pieces):
                         answer += piece
                         console.show(piece)
@@ -156,7 +163,7 @@ def _prompt(prompt: str | None, path: Path | None) -> str:
         raise VkcoreError("There is no prompt. Give PROMPT or --prompt-file, or pipe it in.")
     if prompt is None or prompt == "-":
         text = console.read_prompt(path)
-    else:  # it may be "$(cat FILE)"
+    else:  # an argument may come from "$(cat FILE)", and so hold a file's BOM and line ends
         text = prompt.removeprefix("\N{BYTE ORDER MARK}").replace("\r\n", "\n").removesuffix("\r")
     if not text.strip():
         raise VkcoreError("The prompt is empty. Give some text.")

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from vk_llm.errors import ContextFull
+from vk_llm.inputs import step_inputs
 from vk_llm.sampling import GREEDY, Sampling
 from vkcore import VkcoreError
 
@@ -15,11 +17,6 @@ if TYPE_CHECKING:
     from vkcore import Model
 
 DEFAULT_CHUNK = 512
-_ANY_TOKEN = np.zeros((1, 1), np.int64)
-
-
-class ContextFull(VkcoreError):
-    """The KV cache has no room for another token."""
 
 
 class Decoder:
@@ -81,13 +78,6 @@ class Decoder:
         end = position + prompt.size
         for place in range(end, min(end + max_tokens - 1, self.context)):
             yield self.model.submit(*step_inputs(None, place, sampling))
-
-
-def step_inputs(tokens: np.ndarray | None, position: int, sampling: Sampling) -> tuple[np.ndarray, ...]:
-    """The program's arguments, to put `tokens` at `position`. None stands for the token that it last sampled."""
-    given = _ANY_TOKEN if tokens is None else tokens
-    control = sampling.encode(position + given.size) + np.int64(position).tobytes()
-    return given, np.array(tokens is None), np.frombuffer(control, np.int64)
 
 
 def check_sizes(context: int, chunk: int) -> None:

@@ -22,19 +22,12 @@ import vkcore
 from vk_llm import console
 from vk_llm.decoder import Decoder
 from vk_llm.kernel import SAMPLE
-from vk_llm.source import Source, fingerprint
+from vk_llm.recipe import Recipe
+from vk_llm.source import fingerprint
 from vk_llm.text import Codec
 from vkcore.plugin import VkcoreError, cache_folder
 
 _DIGEST_BYTES = 16
-
-
-@dataclass(frozen=True)
-class Recipe:
-    source: Source
-    quantize: str
-    context: int | None
-    trust_remote_code: bool
 
 
 @dataclass
@@ -144,7 +137,7 @@ def _home(recipe: Recipe) -> Path:
 
 
 def _program_path(recipe: Recipe, folder: Path) -> Path:
-    return _home(recipe) / f"{_digest((fingerprint(folder), _compilers()))}.vkp"
+    return _home(recipe) / f"{_digest((fingerprint(folder, recipe.trust_remote_code), _compilers()))}.vkp"
 
 
 def _compilers() -> list[tuple[str, str, list[str]]]:

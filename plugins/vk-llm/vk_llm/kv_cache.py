@@ -1,0 +1,69 @@
+"""The KV cache: buffers of a fixed length, and the cache layers through which Transformers reads and writes them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import cache_utils
+
+
+class LayerMemory(torch.nn.Module):
+    """One layer's keys and values for `context` tokens. `probed` is that layer's cache after an eager call."""
+
+    key_cache: torch.Tensor
+    value_cache: torch.Tensor
+
+    def __init__(self, probed: Any, context: int) -> None:
+        super().__init__()
+        self.register_buffer("key_cache", _zeros(probed.keys, context))
+        self.register_buffer("value_cache", _zeros(probed.values, context))
+
+
+def _zeros(states: torch.Tensor | None, context: int) -> torch.Tensor | None:
+    """Returns None for a layer that stores nothing. NumPy's zeros take no memory as long as nobody writes to them."""
+    if states is None:
+        return None
+    return torch.from_numpy(np.zeros((*states.shape[:2], context, states.shape[3]), np.float32))
+
+
+class CacheLayer(cache_utils.CacheLayerMixin):
+    """Stores new keys and values at `positions`, and shows the model all `context` slots.
+
+    `seen` is what the model is told of the number of earlier tokens, which it adds to each row's index to find that
+    row's slot. A sliding-window layer keeps every token too, and its mask hides the old ones.
+
+    Slot i shows the token at position i. If `shown` is given, it shows the token at position `shown[i]` instead.
+    """
+
+    is_compileable = True
+    is_sliding = False
+
+    def __init__(
+        self, memory: LayerMemory, context: int, positions: torch.Tensor, seen: Any, shown: torch.Tensor | None
+    ) -> None:
+        super().__init__()
+        self.keys, self.values = memory.key_cache, memory.value_cache
+        self.max_cache_len, self.positions, self.seen, self.shown = context, positions, seen, shown
+        self.is_initialized, self.is_updated = True, False
+
+    def lazy_initialization(self, *_: Any) -> None:
+        pass
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        self.is_updated = True
+        return self._store(self.keys, keys), self._store(self.values, values)
+
+    def _store(self, cache: Any, rows: torch.Tensor) -> torch.Tensor:
+        cache = cache.index_copy_(2, self.positions, rows)
+        return cache if self.shown is None else cache.index_select(2, self.shown)
+
+    def get_mask_sizes(self, *_: Any) -> tuple[int, int]:
+        return self.max_cache_len, 0
+
+    def get_seq_length(self) -> Any:
+        return self.seen + self.positions.shape[0] if self.is_updated else self.seen
+
+    def get_max_length(self) -> int:
+        return self.max_cache_len

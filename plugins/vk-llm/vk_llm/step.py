@@ -1,0 +1,111 @@
+"""The module that gets compiled: one call of a language model over a KV cache, and the choice of the next token."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+from transformers import cache_utils
+
+from vk_llm.errors import failing_as
+from vk_llm.kv_cache import CacheLayer, LayerMemory
+from vk_llm.sampling import SETTINGS_SIZE
+from vk_llm.torch_op import sample
+from vkcore import VkcoreError
+
+_PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
+
+
+@dataclass(frozen=True)
+class Convention:
+    """A way to tell a model where its new tokens lie in a cache of fixed length. Models differ in what they need."""
+
+    # Each row has its own offset from its index to its position. This lets a chunk be padded with repeated rows.
+    pads: bool = False
+    # The model is given `position_ids`. Otherwise it works them out from the number of tokens in the cache.
+    gives_positions: bool = True
+    # The cache is shown with the newest token in its last slot, and a mask hides the unused slots ahead of the first,
+    # as for a left-padded batch. This suits models that count back from the last key, but it copies the cache.
+    aligns_right: bool = False
+
+
+# The fastest comes first.
+CONVENTIONS = (Convention(pads=True), Convention(), Convention(gives_positions=False), Convention(aligns_right=True))
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What one eager call showed of a model's shapes. Configs have no common way to state them."""
+
+    vocabulary: int
+    layers: list[Any]
+
+    @staticmethod
+    def of(model: Any) -> Probe:
+        name = type(model).__name__
+        with (
+            failing_as(f"{name} does not run", "Give a causal language model with its weights on the CPU."),
+            torch.no_grad(),
+        ):
+            result = model(input_ids=torch.zeros((1, 1), dtype=torch.int64), use_cache=True)
+            vocabulary = result.logits.shape[-1]
+        cache = next((item for item in result.values() if isinstance(item, cache_utils.Cache)), None)
+        layers = list(getattr(cache, "layers", []))
+        is_plain = [type(layer) in _PLAIN_LAYERS or type(layer).__name__ == "DummyLayer" for layer in layers]
+        if not (all(is_plain) and any(layer.keys is not None for layer in layers)):
+            raise VkcoreError(
+                f"{name} is not supported: its state is not a plain KV cache. Choose a transformer decoder."
+            )
+        return Probe(vocabulary, layers)
+
+
+class Step(torch.nn.Module):
+    """Takes the arguments that `inputs.step_inputs` makes, and returns the next token."""
+
+    token: torch.Tensor
+    logits: torch.Tensor
+
+    def __init__(self, model: Any, probe: Probe, context: int, convention: Convention) -> None:
+        super().__init__()
+        self.model, self.convention = model, convention
+        self.accepted = frozenset(inspect.signature(model.forward).parameters)
+        self.layers: Any = torch.nn.ModuleList(LayerMemory(layer, context) for layer in probe.layers)
+        self.register_buffer("token", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("logits", torch.zeros(probe.vocabulary, dtype=torch.float32))
+
+    def forward(self, tokens: torch.Tensor, use_sampled: torch.Tensor, control: torch.Tensor) -> torch.Tensor:
+        offsets = control[SETTINGS_SIZE:] if self.convention.pads else control[SETTINGS_SIZE]
+        arguments = self._placement(tokens.shape[1], offsets)
+        arguments |= {"input_ids": torch.where(use_sampled, self.token, tokens), "use_cache": True}
+        if "logits_to_keep" in self.accepted:
+            arguments["logits_to_keep"] = 1
+        # The compiler folds these casts away, so no float32 copy of the checkpoint is ever made.
+        tensors = chain(self.model.named_parameters(), self.model.named_buffers())
+        widened = {name: x.float() for name, x in tensors if x.dtype in (torch.float16, torch.bfloat16)}
+        if widened:
+            logits = torch.func.functional_call(self.model, widened, kwargs=arguments).logits[0, -1]
+        else:
+            logits = self.model(**arguments).logits[0, -1]
+        token = sample(logits, control[:SETTINGS_SIZE])
+        self.logits.copy_(logits)
+        self.token.copy_(token)
+        return token
+
+    def _placement(self, rows: int, offsets: torch.Tensor) -> dict[str, Any]:
+        """The model's arguments that hold the cache and say where the new rows go."""
+        context = next(self.layers.buffers()).shape[2]
+        positions = torch.arange(rows) + offsets
+        arguments: dict[str, Any] = {}
+        seen: Any = offsets
+        shown = None
+        if self.convention.aligns_right:
+            shown = torch.arange(context) + (positions[-1] + 1 - context)
+            arguments["attention_mask"] = (shown >= 0).long()[None]
+            seen, shown = context - rows, shown.clamp(min=0)
+        if self.convention.gives_positions and "position_ids" in self.accepted:
+            arguments["position_ids"] = positions[None]
+        layers = [CacheLayer(memory, context, positions, seen, shown) for memory in self.layers]
+        return arguments | {"cache" if "cache" in self.accepted else "past_key_values": cache_utils.Cache(layers)}
