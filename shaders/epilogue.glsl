@@ -52,7 +52,6 @@ void store_results(uint row, uint col, uint cols, vec4 results) {
     vec4 finished = vec4(0.0);
     [[unroll]] for (uint i = 0u; i < COUNT; i++)
         finished[i] = apply_epilogue(results[PAIRED ? 2u * i : i], results[(2u * i + 1u) & 3u], vec3(a[i], b[i], c[i]));
-    // The driver's own rounding to halves will do here: a sum's last bit depends on its order anyway.
     if (WHOLE_QUADS && Y_TYPE == F16 && PAIRED) AT_32(y, at / 2u) = packHalf2x16(finished.xy);
     else if (WHOLE_QUADS && Y_TYPE == F16) AT_32x2(y, at / 4u) = uvec2(packHalf2x16(finished.xy), packHalf2x16(finished.zw));
     else if (WHOLE_QUADS && !PAIRED) store_float4(y, Y_TYPE, at / 4u, finished);

@@ -7,7 +7,7 @@ layout(buffer_reference, buffer_reference_align = 16) readonly restrict buffer R
 #define READ_16(base, i) uint(ReadU16Ref((base) + uint64_t(i) * 2ul).v)
 #define READ_32x4(base, i) ReadU32x4Ref((base) + uint64_t(i) * 16ul).v
 
-// As load_float4.
+// The same as load_float4, for memory that the dispatch does not write.
 vec4 read_float4(uint64_t base, int type, uint i) {
     if (type == F32) return uintBitsToFloat(READ_32x4(base, i));
     uvec2 bits = ReadU32x2Ref(base + uint64_t(i) * 8ul).v;

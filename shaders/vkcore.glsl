@@ -16,6 +16,8 @@
 layout(local_size_x_id = 0) in;
 #define WORKGROUP gl_WorkGroupSize.x
 CONSTANT uint SUBGROUP = 4;
+// The version of the header, type codes and opcodes that this file shares with kernel/abi.py. Python only reads it.
+CONSTANT uint VK_ABI = 2;
 
 // Starts the push constants: layout(push_constant) uniform Params { VK_HEADER; uint64_t x; ... };
 #define VK_HEADER uint64_t vk_status; uint vk_first_group; uint vk_dispatch
@@ -50,20 +52,20 @@ layout(buffer_reference, buffer_reference_align = 16) buffer U32x4Ref { uvec4 v;
 #define AT_32x2(base, i) U32x2Ref((base) + uint64_t(i) * 8ul).v
 #define AT_32x4(base, i) U32x4Ref((base) + uint64_t(i) * 16ul).v
 
-// By bits: drivers may assume that floats are never NaN.
+// These test the bits, because drivers may assume that a float is never NaN.
 bool is_nan(float x) { return (floatBitsToUint(x) & 0x7FFFFFFFu) > 0x7F800000u; }
 bool is_finite(float x) { return (floatBitsToUint(x) & 0x7FFFFFFFu) < 0x7F800000u; }
 float with_sign_of(float x, float s) {
     return uintBitsToFloat((floatBitsToUint(x) & 0x7FFFFFFFu) | (floatBitsToUint(s) & 0x80000000u));
 }
 
-// Not roundEven: lavapipe 22 rounds its ties away from zero in subgroups of 16. Adding 2^23 leaves no fraction.
+// Lavapipe 22's roundEven sends ties away from zero in subgroups of 16. Adding 2^23 rounds, as it leaves no fraction.
 float round_even(float x) {
     uint size = floatBitsToUint(x) & 0x7FFFFFFFu;
     return size >= 0x4B000000u ? x : with_sign_of(float(floatBitsToUint(abs(x) + 8388608.0) - 0x4B000000u), x);
 }
 
-// Round to nearest even, written out because drivers differ in how they convert.
+// The bits of the nearest half or bfloat16, with ties to even. Drivers differ in how their own conversions round.
 uint half_bits(float x) {
     uint bits = floatBitsToUint(x), size = bits & 0x7FFFFFFFu;
     uint normal = min((size - 0x38000000u + 0xFFFu + ((size >> 13) & 1u)) >> 13, 0x7C00u);
@@ -74,6 +76,15 @@ uint bfloat_bits(float x) {
     uint bits = floatBitsToUint(x);
     return is_nan(x) ? 0x7FC0u : (bits + 0x7FFFu + ((bits >> 16) & 1u)) >> 16;
 }
+// Vulkan lets packHalf2x16 round towards zero, and AMD's does: that biases every value, and turns an overflow into
+// 65,504. So the built-in is used only where the runtime says that it rounds to nearest.
+CONSTANT bool VK_PACKING_ROUNDS = false;
+uint vk_pack_halves(vec2 x) {
+    if (VK_PACKING_ROUNDS) return packHalf2x16(x);
+    return half_bits(x.x) | half_bits(x.y) << 16;
+}
+#define packHalf2x16 vk_pack_halves
+
 // The value of x after a trip through a tensor of a float type.
 float round_to(int type, float x) {
     return type == F16 ? unpackHalf2x16(half_bits(x)).x : type == BF16 ? uintBitsToFloat(bfloat_bits(x) << 16) : x;
@@ -82,9 +93,9 @@ vec2 unpack_pair(int type, uint bits) {
     return type == F16 ? unpackHalf2x16(bits) : uintBitsToFloat(uvec2(bits << 16, bits & 0xFFFF0000u));
 }
 
-// Not packUint2x32: lavapipe 26 aborts on that in subgroups of 16.
+// This replaces packUint2x32, on which lavapipe 26 aborts in subgroups of 16.
 uint64_t vk_join_words(uint low, uint high) { return uint64_t(high) << 32 | uint64_t(low); }
-// Not a cast: lavapipe 22 takes a cast int for positive in some comparisons.
+// This replaces a cast, because lavapipe 22 treats a widened int as positive in some comparisons.
 int64_t vk_widen(int x) { return int64_t(vk_join_words(uint(x), uint(x >> 31))); }
 
 // Element i of an integer or bool tensor.
@@ -110,7 +121,7 @@ vec4 load_float4(uint64_t base, int type, uint i) {
     return vec4(unpack_pair(type, bits.x), unpack_pair(type, bits.y));
 }
 
-// Into an integer or bool tensor, wrapping as PyTorch's casts do.
+// Stores element i of an integer or bool tensor, wrapping as PyTorch's casts do.
 void store_int(uint64_t base, int type, uint i, int64_t x) {
     if (type == I64) AT_64(base, i) = uint64_t(x);
     else if (type == I32) AT_32(base, i) = uint(x);
@@ -118,7 +129,7 @@ void store_int(uint64_t base, int type, uint i, int64_t x) {
     else AT_8(base, i) = uint8_t(type == BOOL ? uint(x != 0l) : uint(x));
 }
 
-// Into a tensor of any type.
+// Stores element i of a tensor of any type.
 void store_float(uint64_t base, int type, uint i, float x) {
     if (type == F32) AT_32(base, i) = floatBitsToUint(x);
     else if (IS_FLOAT(type)) AT_16(base, i) = uint16_t(type == F16 ? half_bits(x) : bfloat_bits(x));
@@ -132,17 +143,27 @@ void store_float4(uint64_t base, int type, uint i, vec4 x) {
     else AT_32x2(base, i) = uvec2(bfloat_bits(x.x) | bfloat_bits(x.y) << 16, bfloat_bits(x.z) | bfloat_bits(x.w) << 16);
 }
 
-// One element from tensor to tensor: bit for bit if the types agree, else converted as PyTorch does.
+// Copies one element between tensors: bit for bit if the types agree, else converted as PyTorch does.
 void copy_element(uint64_t from, int from_type, uint i, uint64_t to, int to_type, uint j) {
     if (from_type == to_type && SIZE_OF(to_type) == 2u) AT_16(to, j) = uint16_t(uint(AT_16(from, i)));
     else if (IS_FLOAT(from_type) || IS_FLOAT(to_type)) store_float(to, to_type, j, load_float(from, from_type, i));
     else store_int(to, to_type, j, load_int(from, from_type, i));
 }
 
+// A float that Python sets among a dispatch's `constants`, but that reaches the shader through memory, so that a new
+// value needs no new pipeline. Declare it as VK_NUMBER(ALPHA), and read it as vk_number(ALPHA). The values 0 and 1
+// stay constants. A dispatch with any other gets a table in place of the fault status, whose address starts the table.
+#define VK_NUMBER(name) CONSTANT uint VK_SLOT_##name = 0
+#define vk_number(name) vk_read_number(vk_status, VK_SLOT_##name)
+CONSTANT bool VK_HAS_NUMBERS = false;
+#define vk_fault_status (VK_HAS_NUMBERS ? AT_64(vk_status, 0) : vk_status)
+layout(buffer_reference, buffer_reference_align = 4) readonly restrict buffer VkNumberRef { float v; };
+float vk_read_number(uint64_t table, uint slot) { return slot < 2u ? float(slot) : VkNumberRef(table + 4ul * slot).v; }
+
 // Fails the call with the dispatch's `fault` message. The shader goes on, and must stay within its tensors.
-#define raise_fault(value) vk_raise_fault(vk_status, vk_dispatch, int64_t(value))
+#define raise_fault(value) vk_raise_fault(vk_fault_status, vk_dispatch, int64_t(value))
 // Whether an earlier dispatch raised a fault. Only for dispatches declared `guarded`.
-#define has_fault() (U32Ref(vk_status).v != 0u)
+#define has_fault() (U32Ref(vk_fault_status).v != 0u)
 
 // Whether the driver has begun to end this subgroup's loops early, as lavapipe 22 does after 65,535 iterations.
 #define loops_were_cut() vk_loops_were_cut(vk_dispatch)

@@ -9,12 +9,14 @@ if TYPE_CHECKING:
     from vkcore.compiler import compile
     from vkcore.hookspecs import hookimpl
     from vkcore.program.program import Program
+    from vkcore.runtime.memory.device_tensor import DeviceTensor
     from vkcore.runtime.model import Model, load
 
-__all__ = ["Model", "Program", "VkcoreError", "compile", "hookimpl", "load"]
+__all__ = ["DeviceTensor", "Model", "Program", "VkcoreError", "compile", "hookimpl", "load"]
 
 # Imported on first use, so that the command line starts fast.
 _HOMES = {
+    "DeviceTensor": "vkcore.runtime.memory.device_tensor",
     "Model": "vkcore.runtime.model",
     "Program": "vkcore.program.program",
     "compile": "vkcore.compiler",

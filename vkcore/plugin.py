@@ -4,8 +4,9 @@ from vkcore.errors import VkcoreError
 from vkcore.files import cache_folder
 from vkcore.hookspecs import hookimpl
 from vkcore.kernel import tuning
+from vkcore.kernel.abi import TYPE_CODES
 from vkcore.kernel.call import Call
-from vkcore.kernel.dispatch import TYPE_CODES, Part, walk
+from vkcore.kernel.dispatch import Part, walk
 from vkcore.kernel.features import Features
 from vkcore.kernel.formula import MAX_EPILOGUE_OPERANDS, Expr, fits
 from vkcore.kernel.shader import Shader

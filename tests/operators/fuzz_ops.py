@@ -29,12 +29,13 @@ import vkcore
 from vkcore.kernel.tensor import dense_strides
 from vkcore.plugin import FLOATS, GPU_DTYPES, Epilogue, Graph, Node, Norm, OpImpl, Tensor, Value, to_torch
 from vkcore.program import aten, container
+from vkcore.program.contents import PluginUse
 from vkcore.program.dtypes import NAMES, NUMPY
-from vkcore.program.program import PluginUse, Program
+from vkcore.program.program import Program
 from vkcore.program.signature import Signature, Tree
 from vkcore.registry import selection
 from vkcore.registry.registry import Registry
-from vkcore.runtime import checking, resident
+from vkcore.runtime.memory import blocks
 from vkcore.testing import assert_same
 
 PLUGINS = "asserts aten attention conv fusion linear4bit llm prepack rope squeeze symint"
@@ -287,8 +288,7 @@ def build(case, shapes, registry, rng):
 
 def call(file, inputs, poison):
     with (
-        mock.patch.object(checking, "POISON", poison),
-        mock.patch.object(resident, "POISON", poison),
+        mock.patch.object(blocks, "POISON", poison),
         vkcore.load(container.from_bytes(file), check=True) as model,
     ):
         return [x if isinstance(x, np.ndarray) else aten.from_torch(x) for x in model(**inputs)]
@@ -351,7 +351,7 @@ def exercise(case, registry, seed, eager):
     program, inputs, arrays = build(case, shapes, registry, np.random.default_rng(seed))
     file = container.to_bytes(program)
     try:
-        results = call(file, inputs, resident.POISON)
+        results = call(file, inputs, blocks.POISON)
     except vkcore.VkcoreError as error:
         if str(error).startswith(("Overrun", "Missing barrier", "A shader wrote")):
             raise

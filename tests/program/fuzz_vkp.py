@@ -22,7 +22,7 @@ import numpy as np
 import xxhash
 
 import vkcore
-from vkcore.program import container, encoding, flatbuffer, graph, validate
+from vkcore.program import container, encoding, file_format, flatbuffer, graph, validate
 from vkcore.program.dtypes import ITEMSIZE, NUMPY
 from vkcore.registry import selection
 from vkcore.runtime.arguments import assemble
@@ -35,15 +35,15 @@ outcomes = collections.Counter()
 
 def split(content):
     """A file's FlatBuffer and data section."""
-    _, _, _, graph_size, data_size = container.HEADER.unpack_from(content)
-    return content[container.HEADER.size :][:graph_size], content[len(content) - data_size :]
+    _, _, _, graph_size, data_size = file_format.HEADER.unpack_from(content)
+    return content[file_format.HEADER.size :][:graph_size], content[len(content) - data_size :]
 
 
 def join(flat, data):
     """A file with the right sizes and checksum."""
     body = struct.pack("<QQ", len(flat), len(data)) + flat
-    body += bytes(-(container.CHECKED_FROM + len(body)) % container.ALIGNMENT) + data
-    return container.MAGIC + struct.pack("<QQ", container.VERSION, xxhash.xxh3_64_intdigest(body)) + body
+    body += bytes(-(file_format.CHECKED_FROM + len(body)) % file_format.ALIGNMENT) + data
+    return file_format.MAGIC + struct.pack("<QQ", file_format.VERSION, xxhash.xxh3_64_intdigest(body)) + body
 
 
 def mutate_bytes(flat, rng):
@@ -135,7 +135,7 @@ def run_seeded(seeds, runs, seed):
 def run_guided(seeds, runs):
     import atheris
 
-    for module in (container, encoding, flatbuffer, graph, validate):
+    for module in (file_format, encoding, flatbuffer, graph, validate):
         classes = [item for item in vars(module).values() if isinstance(item, type)]
         for function in (item for owner in (module, *classes) for item in vars(owner).values()):
             if hasattr(function, "__code__") and function.__code__.co_filename == module.__file__:

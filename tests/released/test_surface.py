@@ -48,7 +48,10 @@ def python_names():
         yield path, parameters(item) if is_called else []
         if inspect.isclass(item) and not issubclass(item, Exception):
             fields = [field.name for field in dataclasses.fields(item)] if dataclasses.is_dataclass(item) else []
-            for member in {*vars(item), *fields}:
+            for member in {
+                *(member for base in item.__mro__ if "vk" in base.__module__ for member in vars(base)),
+                *fields,
+            }:
                 if not member.startswith("_") or member in ("__call__", "__enter__", "__getitem__", "__contains__"):
                     found = getattr(item, member, None)
                     yield f"{path}.{member}", parameters(found) if inspect.isfunction(found) else []

@@ -30,7 +30,7 @@ def test_a_barrier_left_out_of_the_recording(program, eager, monkeypatch):
 
 
 def test_a_schedule_that_ignores_hazards(program, eager, monkeypatch):
-    monkeypatch.setattr(plan, "schedule", lambda dispatches, status: [dispatches])
+    monkeypatch.setattr(plan, "schedule", lambda steps, status: [steps])
     with vkcore.load(program, check=True) as model, pytest.raises(vkcore.VkcoreError, match="Missing barrier"):
         model(*eager.inputs())
 

@@ -36,7 +36,7 @@ def test_a_pipeline_lasts_only_while_it_is_recent_or_recorded(program, eager, mo
     opened = device.open_device(None)
     monkeypatch.setattr(opened, "pipelines", own := pipelines.Pipelines(opened.handle, opened.physical))
     alive, create = weakref.WeakSet(), own._create
-    own._create = lambda dispatch: alive.add(made := create(dispatch)) or made
+    own._create = lambda variant: alive.add(made := create(variant)) or made
     with vkcore.load(program, check=False) as model:
         assert_same(model(*(args := eager.inputs())), eager(*args))
         assert_matches_eager(lambda x: x.sin(), (torch.ones(3),))

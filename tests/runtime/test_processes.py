@@ -223,7 +223,7 @@ def test_ctrl_c_stops_a_long_run(python, slow_file):
                 signal.setitimer(signal.ITIMER_REAL, 0.05)
                 pending.result()
         finally:
-            print("still running:", not model._executor._slots[0].fence.wait(1), flush=True)
+            print("still running:", not model._session.executor.workspace.slots[0].fence.wait(1), flush=True)
     """
     assert python(script, slow_file, status=-signal.SIGINT) == "still running: True\n"
 

@@ -4,7 +4,7 @@ A tensor is narrowed only if every op that reads it says that it may be. So weig
 halves, while masks, angles and running sums, which halves would break, stay as they are.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from vkcore.program.arrays import to_torch
 from vkcore.program.graph import Graph, Node, Value, values_in
@@ -13,7 +13,8 @@ from vkcore.registry.context import PassContext
 _HALF_MAX = 65504.0
 
 
-def store_as_half(graph: Graph, context: PassContext) -> None:
+def store_as_half(graph: Graph, context: PassContext, buffers: Collection[str]) -> None:
+    """`buffers` names the mutable buffers that may be stored as halves."""
     nodes = graph.nodes
     impls = {node: context.impl(node) for node in nodes}
     kept = set(graph.outputs)  # These must stay float32. The next values of float32 buffers join them below.
@@ -39,8 +40,8 @@ def store_as_half(graph: Graph, context: PassContext) -> None:
 
     # A buffer's next value may be another buffer, or a view of one. So keeping one buffer float32 can force another
     # to stay float32, and the loop below repeats until no more are forced.
-    candidates = {target for target in graph.updates if target.mutable and target.users and target.dtype == "float32"}
-    candidates = set(filter(_fits_half, candidates))
+    candidates = {value for value in graph.values() if value.mutable and value.name in buffers}
+    candidates = {value for value in candidates if value.dtype == "float32" and _fits_half(value)}
     while True:
         kept |= {value for target, value in graph.updates.items() if target not in candidates}
         for node in reversed(nodes):

@@ -7,18 +7,31 @@ import numpy as np
 import torch
 
 from vkcore.errors import VkcoreError
-from vkcore.program.arrays import CHUNK_BYTES, from_torch, to_torch
+from vkcore.program.arrays import CHUNK_BYTES, digest_of, from_torch, is_filled, to_torch
 from vkcore.program.dtypes import ITEMSIZE, NUMPY
 from vkcore.program.graph import Graph, Value
 
 _IN_MEMORY_BYTES = 1 << 30  # beyond this the copy goes to a temporary file, and is mapped
 
 
-def snapshot_data(graph: Graph) -> None:
+def snapshot_data(graphs: list[Graph]) -> None:
+    """Where several methods hold the same data, they end up with one array between them."""
+    values = [value for graph in graphs for value in graph.values() if value.data is not None]
+    twins: dict[object, list[Value]] = {}
+    for value in values:
+        assert value.data is not None
+        key = (digest_of(value.data), value.data.shape, value.data.dtype, value.dtype) if graphs[1:] else value
+        twins.setdefault(key, []).append(value)
+    _copy([first for first, *_ in twins.values()])
+    for first, *others in twins.values():
+        for value in others:
+            value.data = first.data
+
+
+def _copy(values: list[Value]) -> None:
     borrowed = []
-    for value in graph.values():
-        if value.data is None:
-            continue
+    for value in values:
+        assert value.data is not None
         if value.mutable and value.data.size > 1 and _is_all_zero(value.data):
             value.data = np.broadcast_to(np.zeros((), NUMPY[value.dtype]), value.data.shape)
         elif not _is_own(value.data) or _stored_dtype(value) != value.data.dtype:
@@ -36,7 +49,7 @@ def snapshot_data(graph: Graph) -> None:
 
 
 def _is_all_zero(array: np.ndarray) -> bool:
-    return not np.ascontiguousarray(array).view(np.uint8).any()
+    return not np.ascontiguousarray(array.flat[:1] if is_filled(array) else array).view(np.uint8).any()
 
 
 def _is_own(array: np.ndarray) -> bool:

@@ -1,20 +1,20 @@
-"""The description of one dispatch."""
+"""The description of one dispatch, checked against its shader."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+import struct
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from vkcore.kernel.abi import FIRST_NUMBER_SLOT, NO_TYPE, TYPE_CODES
 from vkcore.kernel.shader import Shader
 from vkcore.kernel.tensor import Tensor, dense_strides, merge_axes
-from vkcore.program.graph import Node
 
-# The same numbers as in vkcore.glsl.
-TYPE_CODES = {
-    name: code
-    for code, name in enumerate(("float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool"))
-}
+_FLOAT = struct.Struct("<f")
+_FLOAT_LIMIT = 2.0**128 - 2.0**103  # a double of this size or more rounds to infinity as a float32
+_FIXED_SLOTS = {_FLOAT.pack(0.0): 0, _FLOAT.pack(1.0): 1}
 
 
 @dataclass
@@ -31,13 +31,79 @@ class Part:
 class Dispatch:
     shader: Shader
     groups: int
-    constants: tuple[tuple[int, str, Any], ...]  # (id, struct code, value)
+    constants: tuple[tuple[int, bytes], ...]  # each specialization constant's id and value; id 0 is the workgroup size
+    numbers: bytes  # the float32 values that the shader reads from memory
     params: dict[str, Any]  # numbers, Tensors, and lists of either
     reads: list[Tensor]
     writes: list[Tensor]
-    node: Node | None
-    fault: str  # what it means when the shader calls raise_fault; "" if it never does
-    guarded: bool  # it writes nothing once an earlier dispatch has raised a fault
+    fault: str  # what it means when the shader calls raise_fault, or "" if it never does
+    guarded: bool  # True if it writes nothing once an earlier dispatch has raised a fault
+
+
+def describe_dispatch(
+    shader: Shader, groups: int, workgroup: int, subgroup: int, arguments: Part, fault: str, guarded: bool
+) -> Dispatch:
+    """Raises ValueError if the arguments are not those that the shader declares, or a number does not fit its place."""
+    tensors = arguments.reads | arguments.writes
+    params = {name: _as_float32(item) for name, item in arguments.params.items()}
+    params |= tensors
+    interface = shader.interface
+    unknown = [name for name in arguments.constants.keys() - interface.settable if not name.startswith("VK_")]
+    if unknown or params.keys() != interface.names:
+        mismatch = {*unknown, *params.keys() ^ interface.names}
+        raise ValueError(f"shader {shader.name} and its dispatch disagree about {', '.join(sorted(mismatch))}")
+    known: dict[str, Any] = {"SUBGROUP": subgroup}
+    for name, constant in interface.type_constants.items():
+        if name in tensors and not isinstance(tensor := tensors[name], list | tuple):
+            known[constant] = NO_TYPE if tensor is None else TYPE_CODES[tensor.dtype]
+    known |= arguments.constants
+    try:
+        numbers = _assign_slots(known, interface.numbers)
+        constants = [(0, struct.pack("<I", workgroup))]
+        constants += [
+            (number, kind.pack(_as_float32(known[name]) if kind.format == "<f" else known[name]))
+            for name, (number, kind) in interface.constants.items()
+            if name in known
+        ]
+        _check_params(shader, params)
+    except struct.error as error:
+        raise ValueError(f"a number does not fit shader {shader.name}: {error}") from error
+    reads, writes = _flatten(arguments.reads.values()), _flatten(arguments.writes.values())
+    return Dispatch(shader, groups, tuple(constants), numbers, params, reads, writes, fault, guarded)
+
+
+def _assign_slots(constants: dict[str, Any], names: Sequence[str]) -> bytes:
+    """Give each VK_NUMBER its slot in `constants`, and return the values that have to be in memory."""
+    numbers = b""
+    for name in names:
+        if name in constants:
+            packed = _FLOAT.pack(_as_float32(constants[name]))
+            slot = constants[f"VK_SLOT_{name}"] = _FIXED_SLOTS.get(packed, FIRST_NUMBER_SLOT + len(numbers) // 4)
+            numbers += packed if slot >= FIRST_NUMBER_SLOT else b""
+    if numbers:
+        constants["VK_HAS_NUMBERS"] = True
+    return numbers
+
+
+def _check_params(shader: Shader, params: Mapping[str, Any]) -> None:
+    """A file may hold any number at all, so each must prove to fit while the op that gave it can still be named."""
+    plain = []
+    for name in shader.interface.params:
+        item = params[name]
+        if isinstance(item, list | tuple):
+            table = [number for number in item if not isinstance(number, Tensor)]
+            struct.pack("<" + "".join(["i" if number < 0 else "I" for number in table]), *table)
+        plain.append(0 if item is None or isinstance(item, (Tensor, list, tuple)) else item)
+    shader.interface.layout.pack(0, 0, 0, *plain)
+
+
+def _flatten(items: Iterable[Any]) -> list[Tensor]:
+    return [x for item in items for x in (item if isinstance(item, (list, tuple)) else (item,)) if x is not None]
+
+
+def _as_float32(number: Any) -> Any:
+    """`struct` refuses a float that is too large for 32 bits, so this makes it infinite."""
+    return math.copysign(math.inf, number) if isinstance(number, float) and abs(number) >= _FLOAT_LIMIT else number
 
 
 def walk(tensors: Sequence[Tensor]) -> Part:

@@ -7,22 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-# Instruction -> operand count. The order gives the opcodes of formula.glsl; files hold the names.
-INSTRUCTIONS = {
-    name: count
-    for count, names in enumerate(
-        (
-            "copy neg abs floor ceil trunc round sqrt rsqrt exp expm1 log log1p sin cos tanh sigmoid erf gelu",
-            "add sub mul div min max pow fmod eq ne lt le",
-            "select",
-        ),
-        start=1,
-    )
-    for name in names.split()
-}
-_OPCODES = {name: code for code, name in enumerate(INSTRUCTIONS, start=1)}
-_ROUNDINGS = {"": 0, "float16": 1, "bfloat16": 2}
-MAX_STEPS, MAX_INPUTS, MAX_NUMBERS = 16, 6, 8
+from vkcore.kernel.abi import (
+    INSTRUCTIONS,
+    MAX_INPUTS,
+    MAX_NUMBERS,
+    MAX_STEPS,
+    OPERAND_SHIFTS,
+    ROUNDING_SHIFT,
+    ROUNDINGS,
+)
+
 MAX_EPILOGUE_OPERANDS = 3
 
 # A step is (instruction, rounding, *operands). An operand is a float, an earlier step's index, or -1 - i for input i.
@@ -43,13 +37,13 @@ class Expr:
 
     @staticmethod
     def of(instruction: str, *operands: Expr | float) -> Expr:
-        if INSTRUCTIONS.get(instruction) != len(operands):
+        if instruction not in INSTRUCTIONS or INSTRUCTIONS[instruction][1] != len(operands):
             raise ValueError(f"no instruction {instruction} takes {len(operands)} operands")
         return Expr(instruction, tuple(item if isinstance(item, Expr) else float(item) for item in operands))
 
     def rounded(self, dtype: str) -> Expr:
         """The value after a trip through a tensor of `dtype`."""
-        if dtype not in _ROUNDINGS or dtype == self.rounding:
+        if dtype not in ROUNDINGS or dtype == self.rounding:
             return self
         return replace(Expr.of("copy", self) if self.instruction == "input" or self.rounding else self, rounding=dtype)
 
@@ -113,14 +107,16 @@ def fits(steps: Steps, input_count: int) -> bool:
 
 
 def encode(steps: Steps, input_count: int) -> dict[str, Any]:
-    """The specialization constants of formula.glsl."""
+    """The constants of formula.glsl. Raises ValueError if the steps make no formula that it can run."""
     if not fits(steps, input_count):
         raise ValueError("the formula is too long for one dispatch")
-    numbers: dict[bytes, int] = {}  # by bits, to keep -0.0 and NaN apart
-    constants: dict[str, Any] = {"STEP_COUNT": len(steps)}
+    numbers: dict[bytes, int] = {}  # keyed by their bits, so that -0.0 differs from 0.0 and NaN equals itself
+    constants: dict[str, Any] = {"STEP_COUNT": len(steps), "VK_OPCODES": 0}
     for index, (instruction, rounding, *operands) in enumerate(steps):
-        word = _OPCODES[instruction] | _ROUNDINGS[rounding] << 8
-        for position, item in enumerate(operands[:3]):
+        opcode = INSTRUCTIONS[instruction][0]
+        word = opcode | ROUNDINGS[rounding] << ROUNDING_SHIFT
+        constants["VK_OPCODES"] |= 1 << opcode - 1
+        for shift, item in zip(OPERAND_SHIFTS, operands, strict=False):
             if isinstance(item, float):
                 slot = numbers.setdefault(struct.pack("<d", item), len(numbers))
                 constants[f"NUMBER_{slot}"] = item
@@ -129,6 +125,6 @@ def encode(steps: Steps, input_count: int) -> dict[str, Any]:
                 register = ~item if item < 0 else MAX_INPUTS + MAX_NUMBERS + item
             else:
                 raise ValueError("a formula reads a value that it does not have")
-            word |= register << (10 + 5 * position)
+            word |= register << shift
         constants[f"STEP_{index}"] = word
     return constants

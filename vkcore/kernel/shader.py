@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from vkcore.errors import VkcoreError
+from vkcore.kernel.abi import ABI_VERSION, HEADER, HEADER_FORMAT
 
 MAX_PUSH_BYTES = 128  # all that Vulkan guarantees
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -16,13 +17,35 @@ LIBRARY = _PACKAGE / "shaders" if (_PACKAGE / "shaders/vkcore.glsl").is_file() e
 _NAME, _MEMBER_NAME, _TYPE_BOOL, _TYPE_INT, _TYPE_FLOAT, _TYPE_STRUCT, _TYPE_POINTER = 5, 6, 20, 21, 22, 30, 32
 _SPEC_CONSTANTS, _FUNCTION, _VARIABLE, _DECORATE, _MEMBER_DECORATE = (48, 49, 50), 54, 59, 71, 72
 _SPEC_ID, _OFFSET, _PUSH_CONSTANT = 1, 35, 9
+_NUMBER = "VK_SLOT_"  # starts the name of the constant that VK_NUMBER declares
 
 
 @dataclass(frozen=True)
 class Interface:
-    params: tuple[str, ...]  # the push constants, in order
-    layout: struct.Struct
-    constants: dict[str, tuple[int, str]]  # name -> (id, struct code)
+    abi: int  # the version of kernel/abi.py that the shader was built against
+    header: tuple[str, ...]  # its first push constants, which the runtime sets
+    params: tuple[str, ...]  # the other push constants, in order
+    layout: struct.Struct  # of all the push constants
+    constants: dict[str, tuple[int, struct.Struct]]  # the id and type of each specialization constant, by name
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset(self.params)
+
+    @cached_property
+    def numbers(self) -> tuple[str, ...]:
+        """The floats that it declares with VK_NUMBER."""
+        return tuple(name.removeprefix(_NUMBER) for name in self.constants if name.startswith(_NUMBER))
+
+    @cached_property
+    def settable(self) -> frozenset[str]:
+        """The names that a dispatch may give in `constants`."""
+        return frozenset((*self.constants, *self.numbers))
+
+    @cached_property
+    def type_constants(self) -> dict[str, str]:
+        """The constant that takes the dtype of each tensor, by the tensor's name."""
+        return {name: constant for name in self.params if (constant := f"{name.upper()}_TYPE") in self.constants}
 
 
 class Shader:
@@ -45,6 +68,13 @@ class Shader:
     @cached_property
     def interface(self) -> Interface:
         interface = _reflect(self.code)
+        if not 1 <= interface.abi <= ABI_VERSION:
+            raise VkcoreError(
+                f"{self.path} was built for shader ABI {interface.abi}, and this vkcore offers 1 to {ABI_VERSION}. "
+                "Upgrade vkcore, or run `vkcore build-shaders`."
+            )
+        if interface.header != HEADER or not interface.layout.format.startswith(HEADER_FORMAT):
+            raise VkcoreError(f"The push constants of {self.path} must start with VK_HEADER. Add it, and rebuild.")
         if interface.layout.size > MAX_PUSH_BYTES:
             raise VkcoreError(f"Shader {self.name} has over {MAX_PUSH_BYTES} bytes of parameters. Pass some as a list.")
         return interface
@@ -68,8 +98,8 @@ def _reflect(code: bytes) -> Interface:
     parts: dict[int, list[int]] = {}
     offsets: dict[tuple[int, int], int] = {}
     spec_ids: dict[int, int] = {}
-    constants: dict[str, tuple[int, str]] = {}
-    block = 0
+    constants: dict[str, tuple[int, struct.Struct]] = {}
+    block, abi = 0, 1
     for _, opcode, operands in declarations(code):
         if opcode == _NAME:
             names[operands[0]] = text_of(operands[1:])
@@ -88,7 +118,8 @@ def _reflect(code: bytes) -> Interface:
         elif opcode in (_TYPE_STRUCT, _TYPE_POINTER):
             parts[operands[0]] = operands[1:]
         elif opcode in _SPEC_CONSTANTS and operands[1] in spec_ids and operands[1] in names:
-            constants[names[operands[1]]] = spec_ids[operands[1]], codes[operands[0]]
+            constants[names[operands[1]]] = spec_ids[operands[1]], struct.Struct(f"<{codes[operands[0]]}")
+            abi = operands[2] if names[operands[1]] == "VK_ABI" else abi
         elif opcode == _VARIABLE and operands[2] == _PUSH_CONSTANT:
             block = parts[operands[0]][1]
     layout = "<"
@@ -97,4 +128,4 @@ def _reflect(code: bytes) -> Interface:
             raise VkcoreError(f"Shader parameter {names[block, member]} must be a 32- or 64-bit integer, or a float.")
         layout += "x" * (offsets[block, member] - struct.calcsize(layout)) + codes[kind]
     params = tuple(names[block, member] for member in range(len(parts.get(block, ()))))
-    return Interface(params, struct.Struct(layout), constants)
+    return Interface(abi, params[: len(HEADER)], params[len(HEADER) :], struct.Struct(layout), constants)

@@ -12,14 +12,19 @@ from vkcore.program.dtypes import ITEMSIZE
 MAX_ELEMENTS = 2**31 - 1  # shaders index elements with 32 bits
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Storage:
     """A range of memory, aligned to 256 bytes and readable up to the next multiple of 16."""
 
     size: int
-    kind: str = "arena"  # or "weight", "state", "control", "input", "output"
-    address: int = 0  # set only for what stays on the device
+    # "arena" for an activation; "weight"; "state" for a mutable buffer; "control" for the fault status and counters;
+    # "input" and "output" for what is staged for the host; "external" for the memory of a DeviceTensor.
+    kind: str = "arena"
     copies_weight: bool = False
+
+    @property
+    def holds_weight(self) -> bool:
+        return self.kind == "weight" or self.copies_weight
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from vkcore.kernel import tuning
-from vkcore.kernel.call import COUNTERS, Call
+from vkcore.kernel.call import Call
 from vkcore.kernel.dispatch import Part
+from vkcore.kernel.dispatcher import COUNTERS
 from vkcore.kernel.tuning import TileShape
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from vkcore.program.dtypes import NAMES, NUMPY
 
@@ -34,6 +35,19 @@ def byte_chunks(array: np.ndarray, dtype: np.dtype | None = None) -> Iterator[np
         with np.errstate(over="ignore"):
             chunk = np.ascontiguousarray(array[start : start + rows], dtype)
         yield chunk.reshape(-1).view(np.uint8)
+
+
+def digest_of(array: np.ndarray) -> bytes:
+    """A 128-bit hash of the array's bytes in row-major order."""
+    digest = xxhash.xxh3_128()
+    for chunk in byte_chunks(array):
+        digest.update(chunk.data)
+    return digest.digest()
+
+
+def place_of(array: np.ndarray) -> tuple[Any, ...]:
+    """Two arrays have the same place if they are the same view of the same memory."""
+    return array.ctypes.data, array.shape, array.strides, array.dtype
 
 
 def dtype_name(torch_dtype: Any) -> str:

@@ -9,17 +9,30 @@ from typing import Any
 import numpy as np
 
 from vkcore.program.arrays import is_filled
+from vkcore.program.contents import DEFAULT_METHOD, CompiledMethod, Contents, PluginUse
 from vkcore.program.dtypes import NUMPY
 from vkcore.program.graph import Dim, Epilogue, Graph, Node, Norm, Value
-from vkcore.program.program import PluginUse, Program
-from vkcore.program.signature import Binding, Signature, Symbol, Tree
+from vkcore.program.signature import Binding, BufferSize, Signature, Symbol, Tree
 
 Table = dict[str, Any]
 Kind = IntEnum("Kind", "NULL VALUE BOOL INT FLOAT TEXT TUPLE COMPLEX", start=0)
 
 
-def to_tables(program: Program, place_blob: Callable[[np.ndarray], Table]) -> Table:
-    graph, signature = program.graph, program.signature
+def to_tables(program: Contents, place_blob: Callable[[np.ndarray], Table]) -> Table:
+    """`place_blob` stores an array in the data section, and returns the table that says where it is."""
+    first, *others = (_method_to_table(method, place_blob) for method in program.compiled_methods)
+    return first | {
+        "precision": program.precision,
+        "plugins": [asdict(plugin) for plugin in program.plugins],
+        "disabled": program.disabled,
+        "notes": program.notes,
+        "other_methods": others,
+        "metadata": [{"key": key, "value": value} for key, value in sorted(program.metadata.items())],
+    }
+
+
+def _method_to_table(method: CompiledMethod, place_blob: Callable[[np.ndarray], Table]) -> Table:
+    name, graph, signature = method
     values = list(dict.fromkeys([*(symbol.value for symbol in signature.symbols), *graph.values()]))
     index = {value: position for position, value in enumerate(values)}
 
@@ -80,10 +93,8 @@ def to_tables(program: Program, place_blob: Callable[[np.ndarray], Table]) -> Ta
         "results": tree(signature.results),
         "symbols": [{"value": index[s.value], "low": arg(s.low), "high": arg(s.high)} for s in signature.symbols],
         "bindings": [binding._asdict() for binding in signature.bindings],
-        "precision": program.precision,
-        "plugins": [asdict(plugin) for plugin in program.plugins],
-        "disabled": program.disabled,
-        "notes": program.notes,
+        "name": name,
+        "buffer_sizes": [size._asdict() for size in signature.buffer_sizes],
     }
 
 
@@ -92,8 +103,16 @@ def _stored(data: np.ndarray, dtype: str) -> np.ndarray:
     return data.astype(NUMPY[dtype], copy=False) if data.size <= 1 << 16 and not is_filled(data) else data
 
 
-def from_tables(root: Table, data: np.ndarray) -> Program:
+def from_tables(root: Table, data: np.ndarray) -> Contents:
     """Senseless tables raise ValueError, TypeError or LookupError. `data` is the data section, as bytes."""
+    (name, graph, signature), *others = (_method_from_table(table, data) for table in (root, *root["other_methods"]))
+    plugins = tuple(PluginUse(**table) for table in root["plugins"])
+    metadata = {table["key"]: table["value"] for table in root["metadata"]}
+    disabled, notes = tuple(root["disabled"]), tuple(root["notes"])
+    return Contents(graph, signature, root["precision"], plugins, disabled, notes, name, tuple(others), metadata)
+
+
+def _method_from_table(root: Table, data: np.ndarray) -> CompiledMethod:
     values = [_value(table, data) for table in root["values"]]
 
     def arg(table: Table | None) -> Any:
@@ -142,9 +161,9 @@ def from_tables(root: Table, data: np.ndarray) -> Program:
         tree(root["results"]),
         tuple(Symbol(values[table["value"]], arg(table["low"]), arg(table["high"])) for table in root["symbols"]),
         tuple(Binding(**table) for table in root["bindings"]),
+        tuple(BufferSize(**table) for table in root["buffer_sizes"]),
     )
-    plugins = tuple(PluginUse(**table) for table in root["plugins"])
-    return Program(graph, signature, root["precision"], plugins, tuple(root["disabled"]), tuple(root["notes"]))
+    return CompiledMethod(root["name"] or DEFAULT_METHOD, graph, signature)
 
 
 def _dim(table: Table) -> Dim:

@@ -3,49 +3,42 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from vkcore.program.graph import Graph
+from vkcore.program import file_format
+from vkcore.program.contents import Contents
 from vkcore.program.report import Report
-from vkcore.program.signature import Signature
-
-
-@dataclass(frozen=True)
-class PluginUse:
-    name: str
-    version: str
-    role: str  # "needed" to run, "optional" (it has other kernels for these ops), or "compile" only
-    rewrites: int
 
 
 @dataclass(eq=False, repr=False)
-class Program:
-    """What `vkcore.compile` returns and `vkcore.load` runs. `report` and `save` are its public members."""
+class Program(Contents):
+    """What `vkcore.compile` returns and `vkcore.load` runs. Its public members are `report`, `methods` and `save`."""
 
-    graph: Graph
-    signature: Signature
-    precision: str
-    plugins: tuple[PluginUse, ...]
-    disabled: tuple[str, ...]  # single features, as "plugin:name"
-    notes: tuple[str, ...]
     near_misses: dict[str, str] = field(default_factory=dict)  # not saved
-    is_from_file: bool = False  # and so not trusted
+    is_from_file: bool = False  # a file is not trusted, so its CPU ops run in another process
 
     @cached_property
     def report(self) -> Report:
-        """What runs where, and why."""
+        """What runs where, and why, summed over all the methods."""
         rewrites = {plugin.name: plugin.rewrites for plugin in self.plugins if plugin.rewrites}
-        return Report.of(self.graph, rewrites, self.notes, self.near_misses, has_plugins=bool(self.plugins))
+        others = [method.graph for method in self.other_methods]
+        return Report.of(self.graph, rewrites, self.notes, self.near_misses, bool(self.plugins), *others)
+
+    @property
+    def methods(self) -> dict[str, Program]:
+        """Each method by name, as a program of its own."""
+        return {method.name: replace(self, **method._asdict(), other_methods=()) for method in self.compiled_methods}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.vkp` file. If that fails, a file already at `path` is left whole."""
-        from vkcore.program.container import save
-
-        save(self, path)
+        file_format.save(self, path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from vkcore.program.container import from_bytes, to_bytes
+        return from_bytes, (file_format.to_bytes(self),), {"is_from_file": self.is_from_file}
 
-        return from_bytes, (to_bytes(self),), {"is_from_file": self.is_from_file}
+
+def from_bytes(content: Any, name: str = "The program") -> Program:
+    """The program in the bytes of a `.vkp` file. Its weights are views of `content`, and errors call it `name`."""
+    return Program(**vars(file_format.parse(content, name)))

@@ -40,15 +40,22 @@ class Report:
 
     @staticmethod
     def of(
-        graph: Graph, rewrites: dict[str, int], notes: tuple[str, ...], near_misses: dict[str, str], has_plugins: bool
+        graph: Graph,
+        rewrites: dict[str, int],
+        notes: tuple[str, ...],
+        near_misses: dict[str, str],
+        has_plugins: bool,
+        *others: Graph,
     ) -> Report:
-        nodes = graph.nodes
+        """`others` are the graphs of a program's further methods."""
+        graphs = (graph, *others)
+        nodes = [node for graph in graphs for node in graph.nodes]
         left = [node for node in nodes if is_cpu_op(node)]
         reasons: dict[str, list[str]] = {}
         for op, reason in dict.fromkeys((node.op, node.reason) for node in left):
             reasons.setdefault(op, []).append(reason)
         return Report(
-            partitions=sum(on_gpu for on_gpu, _ in stages(graph)),
+            partitions=sum(on_gpu for graph in graphs for on_gpu, _ in stages(graph)),
             ops=dict(Counter(node.op for node in nodes if node.place == "gpu")),
             cpu_ops=dict(Counter(node.op for node in left)),
             rewrites=rewrites,

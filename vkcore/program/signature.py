@@ -38,6 +38,14 @@ class Binding(NamedTuple):
     offset: int
 
 
+class BufferSize(NamedTuple):
+    """Says that `symbols[symbol]` is a size of mutable buffers, which `load` takes by `name`."""
+
+    name: str
+    symbol: int
+    default: int
+
+
 @dataclass(frozen=True)
 class Signature:
     parameters: Tree  # a dict, by parameter name
@@ -45,3 +53,9 @@ class Signature:
     results: Tree
     symbols: tuple[Symbol, ...]
     bindings: tuple[Binding, ...]
+    buffer_sizes: tuple[BufferSize, ...] = ()
+
+    def shape_by_name(self, buffer: Value) -> tuple[int | str, ...]:
+        """A mutable buffer's shape, with the name that `load` knows in place of each dynamic size."""
+        names = {self.symbols[size.symbol].value.size: size.name for size in self.buffer_sizes}
+        return tuple(dim if isinstance(dim, int) else names[dim] for dim in buffer.shape)

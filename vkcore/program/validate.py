@@ -1,9 +1,9 @@
 """Checks that a program is well formed. Whether each op's arguments fit it is checked against its plugin, at load."""
 
+from vkcore.program.contents import Contents
 from vkcore.program.dtypes import FLOATS, NAMES, NUMPY
-from vkcore.program.graph import Dim, Value, values_in
-from vkcore.program.program import Program
-from vkcore.program.signature import TREE_KINDS, Tree
+from vkcore.program.graph import Dim, Graph, Value, values_in
+from vkcore.program.signature import TREE_KINDS, Signature, Tree
 
 MAX_RANK = 32
 MAX_NESTING = 32  # of a call's arguments and results
@@ -15,10 +15,23 @@ def _require(condition: object, fault: str) -> None:
         raise ValueError(fault)
 
 
-def validate(program: Program) -> None:
+def validate(program: Contents) -> None:
     """Raises ValueError naming the first fault."""
-    graph, signature = program.graph, program.signature
     _require(program.precision in ("fp32", "fp16"), f"unknown precision {program.precision!r}")
+    methods = program.compiled_methods
+    _require(len({method.name for method in methods}) == len(methods), "two methods have one name")
+    types: dict[str, object] = {}
+    for _, graph, signature in methods:
+        values = graph.values()
+        _check_graph(graph, signature, values)
+        buffers = [value for value in values if value.mutable]
+        _require(len({value.name for value in buffers}) == len(buffers), "two buffers have one name")
+        for value in buffers:
+            own = value.dtype, signature.shape_by_name(value)
+            _require(types.setdefault(value.name, own) == own, f"the methods disagree about buffer {value.name!r}")
+
+
+def _check_graph(graph: Graph, signature: Signature, values: list[Value]) -> None:
     defined: set[Value] = set()
 
     def define(value: Value) -> None:
@@ -38,12 +51,12 @@ def validate(program: Program) -> None:
             define(value)
     for value in (*graph.outputs, *graph.updates.values()):
         use(value)
-    for value in graph.values():
+    for value in values:
         _check_value(value)
     for target, value in graph.updates.items():
         _require(target.mutable or target in graph.inputs, f"{target.name!r} is updated but is not mutable")
         _require(not target.is_scalar and not value.is_scalar, f"the update of {target.name!r} is not a tensor")
-    _check_signature(program)
+    _check_signature(graph, signature)
 
 
 def _check_value(value: Value) -> None:
@@ -58,7 +71,8 @@ def _check_value(value: Value) -> None:
     if value.data is not None:
         _require(value.data.nbytes <= MAX_DATA_BYTES, f"{value.name!r} is larger than 1 TiB")
         stored = NAMES[value.data.dtype]
-        _require(value.data.shape == value.shape, f"the data of {value.name!r} does not fit its shape")
+        shape = tuple(dim.example if value.mutable and isinstance(dim, Dim) else dim for dim in value.shape)
+        _require(value.data.shape == shape, f"the data of {value.name!r} does not fit its shape")
         _require(stored == value.dtype or {stored, value.dtype} <= FLOATS, f"{value.name!r} holds {stored} data")
 
 
@@ -74,8 +88,7 @@ def _check_tree(tree: Tree, depth: int = 0) -> None:
         _check_tree(child, depth + 1)
 
 
-def _check_signature(program: Program) -> None:
-    graph, signature = program.graph, program.signature
+def _check_signature(graph: Graph, signature: Signature) -> None:
     _check_tree(signature.parameters)
     _check_tree(signature.results)
     _require(signature.parameters.kind == "dict", "the parameters have no names")
@@ -90,5 +103,5 @@ def _check_signature(program: Program) -> None:
         _require(binding.axis == -1 if value.is_scalar else 0 <= binding.axis < value.rank, "a size has no axis")
         _require(value.dtype not in ("float", "bool") or not value.is_scalar, "a dynamic size is not an integer")
         _require(binding.scale > 0, "a dynamic size has no scale")
-    bound = {binding.symbol for binding in signature.bindings}
+    bound = {binding.symbol for binding in signature.bindings} | {size.symbol for size in signature.buffer_sizes}
     _require(bound == set(range(len(signature.symbols))), "a dynamic size comes from no input")

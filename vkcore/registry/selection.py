@@ -73,7 +73,8 @@ def for_load(program: Program) -> Registry:
     _require_working(chosen, "This program needs it: reinstall or upgrade {name}.")
     optional = {use.name for use in program.plugins if use.role == "optional"} - set(disabled_by_environment())
     chosen += [found[name] for name in sorted(optional & set(found)) if found[name].contents.state == "ok"]
-    return Registry(chosen, program.disabled, ops={node.op for node in program.graph.nodes if node.place != "cpu"})
+    nodes = [node for method in program.compiled_methods for node in method.graph.nodes]
+    return Registry(chosen, program.disabled, ops={node.op for node in nodes if node.place != "cpu"})
 
 
 def _require_working(plugins: list[Plugin], cure: str) -> None:

@@ -1,1 +1,1 @@
-"""Runs programs on Vulkan. Only `fallback` ever imports torch."""
+"""Runs programs on Vulkan. Only the ops that are left to PyTorch ever import torch."""

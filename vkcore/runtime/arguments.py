@@ -14,9 +14,10 @@ import numpy as np
 
 from vkcore.errors import VkcoreError
 from vkcore.program.arrays import dtype_name, from_torch, to_torch
-from vkcore.program.dtypes import NUMPY
+from vkcore.program.dtypes import NAMES, NUMPY
 from vkcore.program.graph import Dim, Value
 from vkcore.program.signature import Signature, Tree
+from vkcore.runtime.memory.device_tensor import DeviceTensor
 
 
 class Record(collections.OrderedDict):
@@ -37,9 +38,16 @@ def is_torch_tensor(item: Any) -> bool:
 
 
 def bind(
-    signature: Signature, inputs: list[Value], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    signature: Signature,
+    inputs: list[Value],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    sizes: Mapping[str, int] | None = None,
 ) -> tuple[dict[Value, Any], list[Any]]:
-    """The inputs and dynamic sizes as arrays and scalars, and the caller's own objects for the inputs."""
+    """The inputs and dynamic sizes as arrays and scalars, and the caller's own objects for the inputs.
+
+    `sizes` has the buffers' dynamic sizes by name. Without it they take their defaults.
+    """
     parameters = signature.parameters
     given = dict(zip(signature.positions, args, strict=False))
     if len(args) > len(signature.positions) or given.keys() & kwargs or given.keys() | kwargs != set(parameters.keys):
@@ -53,7 +61,9 @@ def bind(
         _flatten(tree, given[name], name, leaves)
     host = {value: _convert(value, item, name) for value, (name, item) in zip(inputs, leaves, strict=True)}
 
-    sources: dict[int, str] = {}
+    sources: dict[int, str] = {}  # for each symbol that has its value, where that came from
+    for name, number, default in signature.buffer_sizes:
+        host[signature.symbols[number].value], sources[number] = sizes[name] if sizes else default, f"the size {name}"
     for index, axis, number, scale, offset in signature.bindings:
         name, item, symbol = leaves[index][0], host[inputs[index]], signature.symbols[number]
         size, what = (item, name) if axis < 0 else (item.shape[axis], f"{name}.shape[{axis}]")
@@ -110,23 +120,14 @@ def _convert(value: Value, item: Any, name: str) -> Any:
         if value.dtype == "int" and not -(2**63) <= number < 2**63:
             raise VkcoreError(f"{name} does not fit in 64 bits. Pass a smaller integer.")
         return number
-    if is_torch_tensor(item):
-        try:
-            item = from_torch(item)
-        except (KeyError, TypeError, ValueError, RuntimeError) as error:
-            raise VkcoreError(f"{name} must be a dense {value.dtype} tensor that holds data.") from error
-    elif isinstance(item, np.ndarray | np.generic):
-        if getattr(item, "mask", None) is not None and np.ma.is_masked(item):
-            raise VkcoreError(f"{name} has masked elements, which the model would read. Pass {name}.filled(VALUE).")
-        item = np.asarray(item)
-    else:
-        raise VkcoreError(f"{name} must be a torch tensor or a NumPy array, not a {type(item).__name__}.")
+    if type(item) is not np.ndarray and not isinstance(item, DeviceTensor):
+        item = _array(item, name, value.dtype)
     if item.dtype != NUMPY[value.dtype]:
         raise VkcoreError(f"{name} has dtype {item.dtype}, but the model was compiled for {value.dtype}. Convert it.")
     if item.shape != value.shape:
-        if item.ndim != value.rank:
+        if len(item.shape) != value.rank:
             raise VkcoreError(
-                f"{name} has rank {item.ndim}, but must have rank {value.rank}: shape {list(value.shape)}."
+                f"{name} has rank {len(item.shape)}, but must have rank {value.rank}: shape {list(value.shape)}."
             )
         if any(not isinstance(dim, Dim) and dim != size for dim, size in zip(value.shape, item.shape, strict=True)):
             raise VkcoreError(
@@ -136,20 +137,79 @@ def _convert(value: Value, item: Any, name: str) -> Any:
     return item
 
 
+def _array(item: Any, name: str, dtype: str = "") -> np.ndarray:
+    if is_torch_tensor(item):
+        try:
+            return from_torch(item)
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise VkcoreError(f"{name} must be a dense {dtype and f'{dtype} '}tensor that holds data.") from error
+    if not isinstance(item, np.ndarray | np.generic):
+        raise VkcoreError(f"{name} must be a torch tensor or a NumPy array, not a {type(item).__name__}.")
+    if getattr(item, "mask", None) is not None and np.ma.is_masked(item):
+        raise VkcoreError(f"{name} has masked elements, which the model would read. Pass {name}.filled(VALUE).")
+    return np.asarray(item)
+
+
+def as_array(item: Any) -> np.ndarray:
+    """A tensor or array of any dtype that a program can hold, as an array that shares its memory."""
+    array = _array(item, "The argument")
+    try:
+        NAMES[array.dtype]
+    except KeyError:
+        raise VkcoreError(f"No model takes the dtype {array.dtype}. Convert the array.") from None
+    return array
+
+
+def fit_buffer(item: Any, name: str, dtype: str, shape: tuple[int, ...]) -> np.ndarray | DeviceTensor:
+    """`item` as the next value of a buffer. One that is stored as halves takes float32 too, as its module had it."""
+    content = item if isinstance(item, DeviceTensor) else _array(item, f"The value for {name}", dtype)
+    is_narrowed = (content.dtype, dtype) == (np.float32, "float16")
+    if content.shape != shape or (content.dtype != NUMPY[dtype] and not is_narrowed):
+        raise VkcoreError(
+            f"Buffer {name} is {dtype}{list(shape)}, and cannot be set to {content.dtype}{list(content.shape)}. "
+            "Convert or reshape the value."
+        )
+    if not is_narrowed:
+        return content
+    try:
+        with np.errstate(over="raise", under="ignore"):
+            return (content.numpy() if isinstance(content, DeviceTensor) else content).astype(np.float16)
+    except FloatingPointError:
+        raise VkcoreError(f"Buffer {name} is stored as halves, which end at 65,504. Compile it as fp32.") from None
+
+
+def check_device(tensor: DeviceTensor, device: Any, name: str) -> None:
+    home = tensor._memory.device
+    if home.is_lost:
+        raise VkcoreError(f"{name} was on a device that has been lost. Make the tensor again.")
+    if home is not device:
+        raise VkcoreError(
+            f"{name} is on device {home.physical.index} ({home.physical.name}), but the model is on device "
+            f"{device.physical.index} ({device.physical.name}). Copy it there with model.to_device."
+        )
+
+
 def check_writable(inputs: list[Value], host: Mapping[Value, Any], mutated: list[int]) -> None:
     """The graph was traced for inputs that share no memory, which matters once one of them is written."""
     for target in (inputs[index] for index in mutated):
         array = host[target]
-        repeats = any(size > 1 and not stride for size, stride in zip(array.shape, array.strides, strict=True))
-        if not array.flags.writeable or (repeats and array.size):
-            raise VkcoreError(
-                f"The model writes to its input {target.name}, which is read-only or broadcast. Pass a copy."
-            )
+        if isinstance(array, np.ndarray):
+            repeats = any(size > 1 and not stride for size, stride in zip(array.shape, array.strides, strict=True))
+            if not array.flags.writeable or (repeats and array.size):
+                raise VkcoreError(
+                    f"The model writes to its input {target.name}, which is read-only or broadcast. Pass a copy."
+                )
         for other in inputs:
-            if other is not target and not other.is_scalar and np.shares_memory(array, host[other]):
+            if other is not target and not other.is_scalar and _overlap(array, host[other]):
                 raise VkcoreError(
                     f"The model writes to its input {target.name}, which shares memory with {other.name}. Pass a copy."
                 )
+
+
+def _overlap(one: Any, other: Any) -> bool:
+    return (
+        np.shares_memory(one, other) if isinstance(one, np.ndarray) and isinstance(other, np.ndarray) else one is other
+    )
 
 
 def write_back(given: Any, array: np.ndarray, content: np.ndarray) -> None:

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections import defaultdict
 from contextlib import closing
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
 from vkcore.errors import VkcoreError
-from vkcore.kernel.dispatch import Dispatch
 from vkcore.kernel.tensor import Storage, Tensor
 from vkcore.program.arrays import CHUNK_BYTES
 from vkcore.program.report import describe
-from vkcore.runtime.executor import Executor, Slot
-from vkcore.runtime.planning.plan import Plan, Recording
-from vkcore.runtime.planning.schedule import Access, accesses
-from vkcore.runtime.resident import POISON
+from vkcore.runtime.memory import blocks
+from vkcore.runtime.memory.blocks import GUARD_BYTES
+from vkcore.runtime.planning.plan import Plan
+from vkcore.runtime.planning.templates import Step
+from vkcore.runtime.recording import Recording
 from vkcore.runtime.vulkan.commands import Commands
 from vkcore.runtime.vulkan.memory import Buffer, aligned
+from vkcore.runtime.workspace import Slot, Workspace
 
-GUARD_BYTES = 256
 SMALL_BYTES = 1 << 19  # a model within this has all its memory compared after every dispatch
 Span = tuple[Buffer, int, int]  # start and end
 
@@ -37,8 +39,8 @@ class Checker:
         self._calls: weakref.WeakKeyDictionary[Plan, int] = weakref.WeakKeyDictionary()
         self._weights: bytes | None = None
 
-    def __call__(self, executor: Executor, plan: Plan, recording: Recording, slot: Slot) -> None:
-        run = _Run(executor, plan, slot)
+    def __call__(self, workspace: Workspace, plan: Plan, recording: Recording, slot: Slot) -> None:
+        run = _Run(workspace, plan, slot)
         calls = self._calls[plan] = self._calls.get(plan, 0) + 1
         run.check_barriers(recording)
         if not run.is_small and self._weights is None:
@@ -48,83 +50,87 @@ class Checker:
             raise VkcoreError("Overrun: a shader wrote into the weights. Run the model's ops one by one to find it.")
 
 
+class _Access(NamedTuple):
+    start: int
+    end: int
+    mode: str  # "read", "write", or "raise" for the atomic that reports a fault
+    number: int  # of the step
+
+
 class _Run:
-    def __init__(self, executor: Executor, plan: Plan, slot: Slot) -> None:
-        self.executor, self.plan, self.slot = executor, plan, slot
-        self.resident = resident = executor.resident
-        self.arena: list[Span] = [(b, 0, size) for b, size in zip(executor.arena, plan.arena_sizes, strict=False)]
-        self.staging: list[Span] = [(b, 0, size) for b, size in zip(slot.staging, plan.staging_sizes, strict=False)]
-        self.watched = [*self.arena, *self.staging, *((block, 0, block.size) for block in resident.blocks)]
-        self.is_small = sum(end for _, _, end in self.watched) <= SMALL_BYTES
-        if not self.is_small:
-            changing = [self.around(storage) for storage in resident.places if storage.kind != "weight"]
-            self.watched = [*self.arena, *self.staging, *changing]
-        # Pages that are never touched, such as those that stand for weights, cost nothing.
+    def __init__(self, workspace: Workspace, plan: Plan, slot: Slot) -> None:
+        self.workspace, self.plan, self.slot = workspace, plan, slot
+        self.arena: list[Span] = [(b, 0, size) for b, size in zip(workspace.arena, plan.arena.sizes, strict=False)]
+        staging = [(b, 0, size) for b, size in zip(slot.staging, plan.staging.sizes, strict=False)]
+        changing, weights = ([(b, 0, b.size) for b in own.buffers] for own in (workspace.blocks, workspace.weights))
+        self.watched = [*self.arena, *staging, *changing, *dict.fromkeys(map(self.around, slot.external))]
+        self.is_small = sum(end - start for _, start, end in self.watched + weights) <= SMALL_BYTES
+        if self.is_small:
+            self.watched += weights
+        # Pages that are never touched cost nothing.
         self.expected = {buffer: np.empty(buffer.size, np.uint8) for buffer, _, _ in self.watched}
 
     def locate(self, storage: Storage) -> tuple[Buffer, int]:
-        return self.executor.locate(self.plan, self.slot, storage)
+        return self.workspace.locate(self.plan, self.slot, storage)
 
     def around(self, storage: Storage) -> Span:
         buffer, offset = self.locate(storage)
         return buffer, offset - GUARD_BYTES, offset + aligned(storage.size) + GUARD_BYTES
 
     def read(self, spans: list[Span]) -> list[np.ndarray]:
-        """Mapped memory is shown, not copied."""
+        """The bytes of each span. Memory that the host can reach is shown as it is, not copied."""
         found = [b.array[start:end] if len(b.array) else np.empty(end - start, np.uint8) for b, start, end in spans]
-        self.resident.transfer.download(
+        self.workspace.transfer.download(
             (b, start, array) for (b, start, _), array in zip(spans, found, strict=True) if not len(b.array)
         )
         return found
 
     def digest_weights(self) -> bytes:
-        ends: dict[Buffer, int] = {}  # weights come first in their blocks
-        for storage in self.resident.places:
-            if storage.kind == "weight":
-                buffer, _, ends[buffer] = self.around(storage)
         digest = xxhash.xxh3_128()
-        for buffer, end in ends.items():
-            for start in range(0, end, CHUNK_BYTES):
-                digest.update(self.read([(buffer, start, min(start + CHUNK_BYTES, end))])[0].data)
+        for buffer in self.workspace.weights.buffers:
+            for start in range(0, buffer.size, CHUNK_BYTES):
+                digest.update(self.read([(buffer, start, min(start + CHUNK_BYTES, buffer.size))])[0].data)
         return digest.digest()
 
     def poison(self, spans: list[Span]) -> None:
         for buffer, start, end in spans:
-            self.resident.transfer.fill(buffer, start, end - start, POISON)
-            self.expected[buffer][start:end] = POISON & 0xFF
-        self.resident.transfer.flush()
+            self.workspace.transfer.fill(buffer, start, end - start, blocks.POISON)
+            self.expected[buffer][start:end] = blocks.POISON & 0xFF
+        self.workspace.transfer.flush()
 
     def execute(self, recording: Recording) -> None:
-        self.poison([*self.arena, *(self.around(s) for s in self.plan.staging if s.kind == "output")])
+        written = {tensor.storage for step in self.plan.steps if not step.node for tensor in step.writes}
+        self.poison([*self.arena, *(self.around(s) for s in written if s.kind in ("output", "external"))])
         rest = self.watched[len(self.arena) :]
         for (buffer, start, end), content in zip(rest, self.read(rest), strict=True):
             self.expected[buffer][start:end] = content
         born = defaultdict(list)
         for storage, (first, _) in self.plan.spans.items():
             born[first].append(self.around(storage))
-        for number, level in enumerate(self.plan.levels):
-            if number:  # memory that is used again must not show its last contents
+        numbers = itertools.count()
+        for depth, level in enumerate(self.plan.levels):
+            if depth:  # memory that is used again must not show its last contents
                 if not self.is_small:
-                    self.compare(born[number], None)
-                self.poison(born[number])
-            for dispatch in level:
-                with closing(Commands(self.resident.device)) as commands:
-                    recording.record(commands, dispatch)
+                    self.compare(born[depth], None)
+                self.poison(born[depth])
+            for step in level:
+                with closing(Commands(self.workspace.device)) as commands:
+                    recording.record(commands, next(numbers))
                     commands.end()
                     self.slot.fence.submit(commands)
                     self.slot.fence.wait()
-                near = dict.fromkeys(self.around(tensor.storage) for tensor in self.declared(dispatch))
-                self.compare(self.watched if self.is_small else list(near), dispatch)
+                near = dict.fromkeys(self.around(tensor.storage) for tensor in self.declared(step))
+                self.compare(self.watched if self.is_small else list(near), step)
         if not self.is_small:
             self.compare(self.watched, None)
 
-    def declared(self, dispatch: Dispatch) -> list[Tensor]:
-        writes = [tensor for tensor in dispatch.writes if tensor.numel and tensor.storage.kind != "weight"]
-        return writes + [self.resident.status] * bool(dispatch.fault)
+    def declared(self, step: Step) -> list[Tensor]:
+        writes = [tensor for tensor in step.writes if tensor.numel and tensor.storage.kind != "weight"]
+        return writes + [self.workspace.status] * bool(step.dispatch.fault)
 
-    def compare(self, spans: list[Span], dispatch: Dispatch | None) -> None:
-        """Take in what `dispatch` may write, and require everything else in `spans` to be as it was."""
-        allowed = [(tensor, *self.locate(tensor.storage)) for tensor in (self.declared(dispatch) if dispatch else ())]
+    def compare(self, spans: list[Span], step: Step | None) -> None:
+        """Take in what `step` may write, and require everything else in `spans` to be as it was."""
+        allowed = [(tensor, *self.locate(tensor.storage)) for tensor in (self.declared(step) if step else ())]
         for (buffer, start, end), actual in zip(spans, self.read(spans), strict=True):
             expected = self.expected[buffer][start:end]
             for tensor, home, offset in allowed:
@@ -132,31 +138,33 @@ class _Run:
                     _elements(expected, tensor, offset - start)[...] = _elements(actual, tensor, offset - start)
             if not np.array_equal(expected.view(np.uint64), actual.view(np.uint64)):
                 count = np.count_nonzero(expected != actual)
-                culprit = _name(dispatch) if dispatch else "a shader"
+                culprit = _name(step) if step else "a shader"
                 raise VkcoreError(f"Overrun: {culprit} wrote {count} bytes outside the tensors that it declares.")
 
     def check_barriers(self, recording: Recording) -> None:
-        """By recorded barriers and final addresses, so that it checks the schedule and the memory plan too."""
-        touched: dict[tuple[int, Buffer], list[tuple[Access, Dispatch]]] = defaultdict(list)
-        for dispatch, barriers in zip(self.plan.dispatches, recording.barriers_before, strict=True):
-            for access in accesses(dispatch, self.resident.status):
-                buffer, base = self.locate(access.storage)
-                placed = access._replace(start=base + access.start, end=base + access.end)
-                touched[barriers, buffer].append((placed, dispatch))
+        """This goes by the recorded barriers and the final addresses, so it checks the schedule and the arena too."""
+        steps, status = self.plan.steps, self.workspace.status
+        touched: dict[tuple[int, Buffer], list[_Access]] = defaultdict(list)
+        for number, (step, barriers) in enumerate(zip(steps, recording.barriers_before, strict=True)):
+            reads, raises = step.reads + [status] * step.dispatch.guarded, [status] * bool(step.dispatch.fault)
+            for mode, tensors in (("read", reads), ("write", step.writes), ("raise", raises)):
+                for tensor in tensors:
+                    if tensor.numel and tensor.storage.kind != "weight":
+                        (buffer, base), (start, end) = self.locate(tensor.storage), tensor.extent
+                        touched[barriers, buffer].append(_Access(base + start, base + end, mode, number))
         for together in touched.values():
-            reaching: list[tuple[Access, Dispatch]] = []
-            for access, dispatch in sorted(together, key=lambda pair: pair[0].start):
-                reaching = [pair for pair in reaching if pair[0].end > access.start]
-                for other, rival in reaching:
-                    if rival is not dispatch and access.conflicts(other):
-                        raise VkcoreError(
-                            f"Missing barrier: {_name(rival)} and {_name(dispatch)} race on the same memory."
-                        )
-                reaching.append((access, dispatch))
+            reaching: list[_Access] = []
+            for access in sorted(together):
+                reaching = [other for other in reaching if other.end > access.start]
+                for other in reaching:
+                    if other.number != access.number and (access.mode != other.mode or access.mode == "write"):
+                        rivals = " and ".join(_name(steps[item.number]) for item in (other, access))
+                        raise VkcoreError(f"Missing barrier: {rivals} race on the same memory.")
+                reaching.append(access)
 
 
-def _name(dispatch: Dispatch) -> str:
-    return f"shader {dispatch.shader.name}" + (f" of {describe(dispatch.node)}" if dispatch.node else "")
+def _name(step: Step) -> str:
+    return f"shader {step.dispatch.shader.name}" + (f" of {describe(step.node)}" if step.node else "")
 
 
 def _elements(memory: np.ndarray, tensor: Tensor, offset: int) -> np.ndarray:

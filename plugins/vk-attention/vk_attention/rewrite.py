@@ -62,6 +62,8 @@ def _before_repeat(x: Value, reshapes: frozenset[str]) -> Value:
 def fuse_cache_writes(graph: Graph, context: PassContext) -> int:
     """Merges the writes to a key cache and a value cache into the attention that reads them."""
     slots: dict[Any, Value] = {}
+    # A cache's length may be dynamic, if the graph has a scalar that holds it.
+    sizes: dict[Any, Value] = {value.size: value for value in graph.values() if value.size and not value.producer}
     reshapes = context.ops_with(Trait.RESHAPE)
     count = 0
     for node in graph.find(ATTENTION):
@@ -69,8 +71,8 @@ def fuse_cache_writes(graph: Graph, context: PassContext) -> int:
         k_write, v_write = _cache_write(k, q, node, reshapes), _cache_write(v, q, node, reshapes)
         if not k_write or not v_write or k is v or k.shape != v.shape:
             continue
-        positions, capacity = _positions(k_write), k.shape[2]
-        if positions is not _positions(v_write) or not isinstance(capacity, int) or capacity == 0:
+        positions, capacity = _positions(k_write), sizes.get(k.shape[2], k.shape[2])
+        if positions is not _positions(v_write) or not isinstance(capacity, int | Value) or capacity == 0:
             continue
         if (positions, capacity) not in slots:
             args = {"positions": positions, "capacity": capacity}

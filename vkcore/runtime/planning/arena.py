@@ -1,53 +1,63 @@
-"""Gives activations their places in the arena, sharing memory between those whose lifetimes do not meet."""
+"""Gives activations their places in the arena. Those whose lifetimes do not meet share memory."""
 
 from __future__ import annotations
 
 import bisect
 from collections import defaultdict
+from typing import NamedTuple
 
-from vkcore.kernel.dispatch import Dispatch
 from vkcore.kernel.tensor import Storage
+from vkcore.runtime.planning.templates import Step
+
+Lifetimes = dict[Storage, tuple[int, int]]
 
 
-def lifetimes(levels: list[list[Dispatch]]) -> dict[Storage, tuple[int, int]]:
+class Placement(NamedTuple):
+    places: dict[Storage, tuple[int, int]]  # the number of each storage's block, and its offset there
+    sizes: list[int]  # of the blocks
+
+
+def lifetimes(levels: list[list[Step]]) -> Lifetimes:
     """The first and last level that touches each activation."""
-    spans: dict[Storage, tuple[int, int]] = {}
+    first: dict[Storage, int] = {}
+    last: dict[Storage, int] = {}
     for number, level in enumerate(levels):
-        for dispatch in level:
-            for tensor in (*dispatch.reads, *dispatch.writes):
-                if tensor.storage.kind == "arena":
-                    spans[tensor.storage] = spans.get(tensor.storage, (number,))[0], number
-    return spans
+        for template, storages, _ in level:
+            for at in template.activations:
+                first.setdefault(storages[at], number)
+                last[storages[at]] = number
+    return dict(zip(first, zip(first.values(), last.values(), strict=True), strict=True))
 
 
-def place(spans: dict[Storage, tuple[int, int]], block_size: int, guard: int) -> dict[Storage, tuple[int, int]]:
-    """(block, offset) for each storage, with `guard` spare bytes on both sides.
+def place(spans: Lifetimes, block_size: int, guard: int) -> Placement:
+    """Place each storage with `guard` spare bytes on both sides, in blocks of at most `block_size` where it fits one.
 
     Memory passes from one storage to another only across a level's end, so sharing never adds a barrier.
     """
-    born, dying = defaultdict(list), defaultdict(list)
-    for storage, (first, last) in spans.items():
-        born[first].append(storage)
-        dying[last].append(storage)
-    blocks: list[list[tuple[int, int]]] = []  # the ranges in use, sorted
+    blocks: list[list[tuple[int, int]]] = []  # the (start, end) of each range in use, in order
     places: dict[Storage, tuple[int, int]] = {}
-
-    def footprint(storage: Storage) -> int:
-        return -(-max(storage.size, 1) // 256) * 256 + 2 * guard
-
-    for level in sorted(born.keys() | dying.keys()):
-        for storage in sorted(born[level], key=lambda storage: -storage.size):
-            size = footprint(storage)
-            gaps = ((number, _first_gap(taken, size, block_size)) for number, taken in enumerate(blocks))
-            block, start = next(((number, gap) for number, gap in gaps if gap >= 0), (len(blocks), 0))
-            if block == len(blocks):
-                blocks.append([])
-            bisect.insort(blocks[block], (start, start + size))
-            places[storage] = block, start + guard
-        for storage in dying[level]:
-            block, offset = places[storage]
-            blocks[block].remove((offset - guard, offset - guard + footprint(storage)))
-    return places
+    sizes: list[int] = []
+    ending = defaultdict(list)
+    level = 0
+    for storage, (first, last) in sorted(spans.items(), key=lambda item: (item[1][0], -item[0].size)):
+        while level < first:
+            for taken, span in ending.pop(level, ()):
+                taken.remove(span)
+            level += 1
+        size = -(-(storage.size or 1) // 256) * 256 + 2 * guard
+        for block, taken in enumerate(blocks):  # noqa: B007  (the loop finds the block)
+            if (start := _first_gap(taken, size, block_size)) >= 0:
+                break
+        else:
+            block, taken, start = len(blocks), [], 0
+            blocks.append(taken)
+            sizes.append(0)
+        bisect.insort(taken, span := (start, start + size))
+        ending[last].append((taken, span))
+        places[storage] = block, start + guard
+        if start + size > sizes[block]:
+            sizes[block] = start + size
+    return Placement(places, sizes)
 
 
 def _first_gap(taken: list[tuple[int, int]], size: int, limit: int) -> int:

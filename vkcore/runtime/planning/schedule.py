@@ -1,55 +1,41 @@
-"""Orders dispatches into levels: those of one level are free of hazards, and a barrier stands between levels."""
+"""Orders dispatches into levels. Those of one level may run together, and a barrier stands between levels."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple
-
-from vkcore.kernel.dispatch import Dispatch
-from vkcore.kernel.tensor import Storage, Tensor
+from vkcore.kernel.tensor import Storage
+from vkcore.runtime.planning.templates import Step
 
 
-class Access(NamedTuple):
-    storage: Storage
-    start: int
-    end: int
-    mode: str  # "read", "write", or "raise" for the atomic that reports a fault
+def schedule(steps: list[Step], status: Storage) -> list[list[Step]]:
+    """The fewest levels, with each dispatch as late as it can be, so that results are not held long.
 
-    def conflicts(self, other: Access) -> bool:
-        overlap = self.start < other.end and other.start < self.end
-        return overlap and (self.mode != other.mode or self.mode == "write")
-
-
-def accesses(dispatch: Dispatch, status: Tensor) -> Iterator[Access]:
-    for mode, tensors in (("read", dispatch.reads), ("write", dispatch.writes)):
-        for tensor in tensors:
-            if tensor.storage.kind != "weight":
-                yield Access(tensor.storage, *tensor.extent, mode)
-    if dispatch.guarded:
-        yield Access(status.storage, *status.extent, "read")
-    if dispatch.fault:
-        yield Access(status.storage, *status.extent, "raise")
-
-
-def schedule(dispatches: list[Dispatch], status: Tensor) -> list[list[Dispatch]]:
-    """The fewest levels, with each dispatch as late as it can be, so that results are not held long."""
-    later: dict[Storage, dict[Access, int]] = {}  # each distinct access, with the greatest height that makes it
-    levels: list[list[Dispatch]] = []
-    for dispatch in reversed(dispatches):
-        own = list(accesses(dispatch, status))
-        height = 1 + max(
-            (
-                level
-                for access in own
-                for other, level in later.get(access.storage, {}).items()
-                if access.conflicts(other)
-            ),
-            default=-1,
-        )
-        for access in own:
-            known = later.setdefault(access.storage, {})
-            known[access] = max(height, known.get(access, 0))
+    It works from the end, where a dispatch's height counts the levels after its own. Two dispatches conflict if one
+    writes a storage that the other uses. Raising a fault is atomic, so it conflicts only with reading the status.
+    """
+    written: dict[Storage, int] = {}  # the greatest height at which each storage is written
+    used: dict[Storage, int] = {}  # and at which it is read or written
+    levels: list[list[Step]] = []
+    for step in reversed(steps):
+        template, storages, _ = step
+        reads, writes = [storages[at] for at in template.reads], [storages[at] for at in template.writes]
+        dispatch, above = template.dispatch, -1
+        if dispatch.guarded:
+            reads.append(status)
+        for storage in reads:
+            if storage in written and written[storage] > above:
+                above = written[storage]
+        for storage in (*writes, status) if dispatch.fault else writes:
+            if storage in used and used[storage] > above:
+                above = used[storage]
+        height = above + 1
+        for storage in reads:
+            if used.get(storage, -1) < height:
+                used[storage] = height
+        for storage in writes:
+            written[storage] = used[storage] = height
+        if dispatch.fault:
+            written[status] = max(height, written.get(status, 0))
         if height == len(levels):
             levels.append([])
-        levels[height].append(dispatch)
+        levels[height].append(step)
     return [level[::-1] for level in reversed(levels)]

@@ -11,6 +11,7 @@ from vkcore.runtime.vulkan.pipelines import Pipeline
 from vkcore.runtime.vulkan.vk import ffi, lib
 
 _COMPUTE, _TRANSFER = lib.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, lib.VK_PIPELINE_STAGE_TRANSFER_BIT
+_BIND_POINT, _SHADER_STAGE = lib.VK_PIPELINE_BIND_POINT_COMPUTE, lib.VK_SHADER_STAGE_COMPUTE_BIT
 _SHADER_ACCESS = lib.VK_ACCESS_SHADER_READ_BIT | lib.VK_ACCESS_SHADER_WRITE_BIT
 _TRANSFER_ACCESS = lib.VK_ACCESS_TRANSFER_READ_BIT | lib.VK_ACCESS_TRANSFER_WRITE_BIT
 _BETWEEN_DISPATCHES = vk.struct(
@@ -28,9 +29,9 @@ class Commands:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._pipelines: set[Pipeline] = set()  # kept alive for as long as it may run
-        self.barriers = 0  # recorded so far
-        self.fence: Fence | None = None  # the last to submit it
+        self._pipelines: set[Pipeline] = set()  # they must live for as long as the commands may run
+        self.barriers = 0  # how many have been recorded so far
+        self.fence: Fence | None = None  # the fence that submitted these commands last
         info = vk.struct("VkCommandPoolCreateInfo", queueFamilyIndex=device.physical.queue_family)
         self._pool = vk.create("vkCreateCommandPool", "VkCommandPool", device.handle, info)
         handles = ffi.new("VkCommandBuffer[1]")
@@ -46,9 +47,8 @@ class Commands:
 
     def dispatch(self, pipeline: Pipeline, push: bytes, groups: int) -> None:
         self._pipelines.add(pipeline)
-        lib.vkCmdBindPipeline(self.handle, lib.VK_PIPELINE_BIND_POINT_COMPUTE, pipeline.handle)
-        layout, stage = self._device.pipelines.layout, lib.VK_SHADER_STAGE_COMPUTE_BIT
-        lib.vkCmdPushConstants(self.handle, layout, stage, 0, len(push), push)
+        lib.vkCmdBindPipeline(self.handle, _BIND_POINT, pipeline.handle)
+        lib.vkCmdPushConstants(self.handle, self._device.pipelines.layout, _SHADER_STAGE, 0, len(push), push)
         lib.vkCmdDispatch(self.handle, groups, 1, 1)
 
     def barrier(self) -> None:
@@ -61,10 +61,10 @@ class Commands:
         vk.call("vkEndCommandBuffer", self.handle)
 
     def close(self) -> None:
-        """Waits first, if the device is still running it."""
+        """Free the commands. If the device is still running them, this waits for it first."""
         if self.fence and self.fence.running is self:
             self.fence.drain()
-        # Forgotten before it is destroyed, here and elsewhere: Ctrl-C in between then leaks, and never frees twice.
+        # A handle is forgotten before it is destroyed. Ctrl-C in between then leaks it, but never frees it twice.
         pool, self._pool = self._pool, vk.NULL
         lib.vkDestroyCommandPool(self._device.handle, pool, vk.NULL)
         self._pipelines.clear()
@@ -96,7 +96,7 @@ class Fence:
         return True
 
     def drain(self, slices: float = math.inf) -> bool:
-        """`wait`, for cleaning up: a lost device counts as done."""
+        """Wait as `wait` does, but count a lost device as done, so that cleaning up can go on."""
         with contextlib.suppress(vk.VulkanError):
             return self.wait(slices)
         return True

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from enum import Enum
+
 import numpy as np
 
 from vkcore.errors import VkcoreError
@@ -18,6 +20,14 @@ _USAGE = (
     | lib.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
     | lib.VK_BUFFER_USAGE_TRANSFER_DST_BIT
 )
+
+
+class Home(Enum):
+    """Where a buffer's memory is: the property flags that it must have, and those that it should have."""
+
+    DEVICE = 0, _LOCAL
+    HOST = _MAPPABLE, _CACHED  # the host reads and writes it, and the device reaches it over the bus
+    UPLOAD = _MAPPABLE, _LOCAL  # the host only writes it, and the device reads it often
 
 
 def aligned(size: int) -> int:
@@ -42,9 +52,9 @@ def require_room(device: Device, size: int, heap: int | None = None) -> None:
 
 
 class Buffer:
-    """Device-local memory, or with `mapped` host memory that the device can reach and `array` shows."""
+    """One allocation. If the host can reach its memory, `array` shows it."""
 
-    def __init__(self, device: Device, size: int, *, mapped: bool = False) -> None:
+    def __init__(self, device: Device, size: int, home: Home = Home.DEVICE) -> None:
         self._device, self.size = device, aligned(max(size, 1))
         self.handle = self._memory = vk.NULL
         self.array = np.empty(0, np.uint8)
@@ -55,7 +65,7 @@ class Buffer:
                 f"{device.physical.name} allows {device.physical.max_allocation / 2**20:,.0f} MiB. Use smaller sizes."
             )
         try:
-            self._allocate(mapped)
+            self._allocate(home)
         except BaseException:
             self.close()
             raise
@@ -63,13 +73,13 @@ class Buffer:
             device.handle, vk.struct("VkBufferDeviceAddressInfo", buffer=self.handle)
         )
 
-    def _allocate(self, mapped: bool) -> None:
+    def _allocate(self, home: Home) -> None:
         device, physical = self._device, self._device.physical
         info = vk.struct("VkBufferCreateInfo", size=self.size, usage=_USAGE)
         self.handle = vk.create("vkCreateBuffer", "VkBuffer", device.handle, info)
         needs = ffi.new("VkMemoryRequirements*")
         lib.vkGetBufferMemoryRequirements(device.handle, self.handle, needs)
-        required, liked = (_MAPPABLE, _CACHED) if mapped else (0, _LOCAL)
+        required, liked = home.value
         types = physical.memory_types
         usable = [
             n for n, (flags, _) in enumerate(types) if needs.memoryTypeBits >> n & 1 and flags & required == required
@@ -94,7 +104,7 @@ class Buffer:
             device.heap_use[self._heap] += self.size
             device.allocations += 1
         vk.call("vkBindBufferMemory", device.handle, self.handle, self._memory, 0)
-        if mapped:
+        if required:
             pointer = ffi.new("void**")
             vk.call("vkMapMemory", device.handle, self._memory, 0, self.size, 0, pointer)
             self.array = np.frombuffer(ffi.buffer(pointer[0], self.size), np.uint8)

@@ -77,6 +77,7 @@ class PhysicalDevice:
     timestamp_ns: float = 0.0
     timestamp_bits: int = 0
     cache_id: str = ""
+    packing_rounds: bool = False  # True if packHalf2x16 is known to round to nearest, which Vulkan leaves open
     memory_types: tuple[tuple[int, int], ...] = ()  # (property flags, heap index)
     heap_sizes: tuple[int, ...] = ()
 
@@ -226,6 +227,7 @@ def _describe(instance: Any, index: int, handle: Any) -> PhysicalDevice:
         timestamp_ns=limits.timestampPeriod,
         timestamp_bits=families[compute[0]].timestampValidBits if compute else 0,
         cache_id=f"{basic.vendorID:x}-{basic.deviceID:x}-{bytes(list(basic.pipelineCacheUUID)).hex()}",
+        packing_rounds=v12.driverID == lib.VK_DRIVER_ID_NVIDIA_PROPRIETARY,
         memory_types=tuple((item.propertyFlags, item.heapIndex) for item in types),
         heap_sizes=tuple(heap.size for heap in heaps),
     )

@@ -4,30 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import os
-import struct
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import xxhash
 
 from vkcore.files import atomic_write, cache_folder
-from vkcore.kernel.dispatch import Dispatch
 from vkcore.kernel.shader import MAX_PUSH_BYTES
+from vkcore.runtime.progress import Progress, shown
 from vkcore.runtime.vulkan import vk
 from vkcore.runtime.vulkan.physical import PhysicalDevice
 from vkcore.runtime.vulkan.pruning import prune
 from vkcore.runtime.vulkan.vk import ffi, lib
 
 _MAX_CACHE_BYTES = 64 << 20  # past this the cache starts afresh, so that reading it stays quick
-_KEPT = 1024  # pipelines, besides those that recordings hold
+_KEPT = 128  # the latest pipelines stay even if no recording holds them; each can take a megabyte
 _ENTRY_POINT = ffi.new("char[]", b"main")
 
 
+class Variant(NamedTuple):
+    """A shader's SPIR-V, with the id and value of each specialization constant. The first is the workgroup's size."""
+
+    code: bytes
+    constants: tuple[tuple[int, bytes], ...]
+
+
 class Pipeline:
-    """Destroyed when nothing holds it any more."""
+    """The driver's pipeline is destroyed when nothing holds this object any more."""
 
     def __init__(self, device: Any, handle: Any) -> None:
         self.handle = handle
@@ -43,53 +49,60 @@ class Pipelines:
     def __init__(self, device: Any, physical: PhysicalDevice) -> None:
         self._device, self._physical = device, physical
         self._lock = threading.Lock()
-        self._recent: OrderedDict[tuple[bytes, str], Pipeline] = OrderedDict()
+        self._recent: OrderedDict[Variant, Pipeline] = OrderedDict()
+        self._alive: weakref.WeakValueDictionary[Variant, Pipeline] = weakref.WeakValueDictionary()
         self._path = cache_folder("pipelines") / f"{physical.cache_id}.bin"
         push = vk.struct("VkPushConstantRange", stageFlags=lib.VK_SHADER_STAGE_COMPUTE_BIT, size=MAX_PUSH_BYTES)
         info = vk.struct("VkPipelineLayoutCreateInfo", pushConstantRangeCount=1, pPushConstantRanges=push)
         self.layout = vk.create("vkCreatePipelineLayout", "VkPipelineLayout", device, info)
         self._open_cache(self._read_cache())
 
-    def prepare(self, dispatches: Iterable[Dispatch]) -> dict[Dispatch, Pipeline]:
-        """Each dispatch's pipeline. Those that are missing are created several at a time."""
-        # By repr, which tells -0.0 from 0.0 and finds NaN equal to itself.
-        keys = {item: (item.shader.code, repr(item.constants)) for item in dispatches}
+    def prepare(self, variants: Iterable[Variant], progress: Progress | None = None) -> dict[Variant, Pipeline]:
+        """The pipeline of each variant. Those that are missing are created several at a time."""
         with self._lock:
-            recent = self._recent
-            if missing := {key: item for item, key in keys.items() if key not in recent}:
-                recent.update(zip(missing, self._create_all(list(missing.values())), strict=True))
+            recent, wanted = self._recent, dict.fromkeys(variants)
+            found = {variant: pipeline for variant in wanted if (pipeline := self._alive.get(variant))}
+            if missing := [variant for variant in wanted if variant not in found]:
+                with shown(progress) as advance:
+                    for done, (variant, pipeline) in enumerate(self._create_all(missing), start=1):
+                        found[variant] = self._alive[variant] = recent[variant] = pipeline
+                        advance(done, len(missing))
                 self._write_cache()
-            found = {item: recent[key] for item, key in keys.items()}
-            for key in keys.values():
-                recent.move_to_end(key)
+            for variant, pipeline in found.items():
+                recent[variant] = pipeline
+                recent.move_to_end(variant)
             while len(recent) > _KEPT:
                 recent.popitem(last=False)
             return found
 
-    def _create_all(self, dispatches: list[Dispatch]) -> list[Pipeline]:
+    def _create_all(self, variants: list[Variant]) -> Iterator[tuple[Variant, Pipeline]]:
+        # Large shaders take longest, so they start first and no core is left waiting for one at the end.
+        variants = sorted(variants, key=lambda variant: -len(variant.code))
         try:
             from concurrent.futures import ThreadPoolExecutor
 
-            with ThreadPoolExecutor(min(len(dispatches), os.cpu_count() or 1)) as pool:
-                return list(pool.map(self._create, dispatches))
+            pool = ThreadPoolExecutor(min(len(variants), os.cpu_count() or 1))
+            pipelines = pool.map(self._create, variants)
         except RuntimeError:  # once the main thread has ended, Python refuses both the pool and its import
-            return list(map(self._create, dispatches))
+            yield from zip(variants, map(self._create, variants), strict=True)
+            return
+        try:
+            yield from zip(variants, pipelines, strict=True)
+        finally:
+            pool.shutdown(cancel_futures=True)
 
-    def _create(self, dispatch: Dispatch) -> Pipeline:
-        code, constants = dispatch.shader.code, dispatch.constants
-        # A software driver spends seconds on code that the constants rule out.
-        code = prune(code, constants) if self._physical.kind == "software" else code
+    def _create(self, variant: Variant) -> Pipeline:
+        code = prune(variant.code, variant.constants)
         info = vk.struct("VkShaderModuleCreateInfo", codeSize=len(code), pCode=ffi.from_buffer("uint32_t[]", code))
         module = vk.create("vkCreateShaderModule", "VkShaderModule", self._device, info)
         try:
-            return Pipeline(self._device, self._specialize(module, constants))
+            return Pipeline(self._device, self._specialize(module, variant.constants))
         finally:
             lib.vkDestroyShaderModule(self._device, module, vk.NULL)
 
-    def _specialize(self, module: Any, constants: tuple[tuple[int, str, Any], ...]) -> Any:
+    def _specialize(self, module: Any, constants: tuple[tuple[int, bytes], ...]) -> Any:
         entries, data = [], b""
-        for number, kind, value in constants:
-            packed = struct.pack(f"<{kind}", value)
+        for number, packed in constants:
             entries.append((number, len(data), len(packed)))
             data += packed
         specialization = vk.struct(
@@ -106,7 +119,7 @@ class Pipelines:
             pName=_ENTRY_POINT,
             pSpecializationInfo=specialization,
         )
-        subgroup, workgroup = self._physical.features.subgroup_size, constants[0][2]
+        subgroup, workgroup = self._physical.features.subgroup_size, int.from_bytes(constants[0][1], "little")
         if workgroup <= self._physical.max_fixed_workgroup and workgroup % subgroup == 0:
             stage.flags = lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
             vk.chained(

@@ -1,6 +1,6 @@
 """Drops the function calls that a pipeline's constants make unreachable.
 
-Mesa inlines every call before it folds constants, and unused formula steps then take most of its compile time.
+Drivers inline every call before they fold constants, so unused formula steps would take most of their compile time.
 """
 
 import operator
@@ -13,6 +13,7 @@ import numpy as np
 _UNDEF, _TYPE_VOID, _TRUE, _FALSE, _CONSTANT = 1, 19, 41, 42, 43
 _SPEC_TRUE, _SPEC_FALSE, _SPEC_CONSTANT, _SPEC_OP = 48, 49, 50, 52
 _CALL, _DECORATE, _SELECTION_MERGE, _LABEL, _BRANCH_IF, _SPEC_ID = 57, 71, 247, 248, 250, 1
+# By SPIR-V opcode, the operations on constants whose results need no wrapping to 32 bits.
 _OPERATIONS: dict[int, Any] = {
     166: operator.or_,
     167: operator.and_,
@@ -20,7 +21,10 @@ _OPERATIONS: dict[int, Any] = {
     170: operator.eq,
     171: operator.ne,
     172: operator.gt,
+    174: operator.ge,
     176: operator.lt,
+    178: operator.le,
+    199: operator.and_,
 }
 _WANTED = {_TYPE_VOID, _TRUE, _FALSE, _CONSTANT, _SPEC_TRUE, _SPEC_FALSE, _SPEC_CONSTANT, _SPEC_OP}
 _WANTED |= {_CALL, _DECORATE, _SELECTION_MERGE, _LABEL, _BRANCH_IF}
@@ -37,9 +41,12 @@ def _instructions(code: bytes) -> list[tuple[int, int, list[int]]]:
     return found
 
 
-def prune(code: bytes, constants: Iterable[tuple[int, str, Any]]) -> bytes:
-    """Relies on glslc's order of blocks: an `if`'s first branch, its second, then where they meet."""
-    given = {number: value if kind == "f" else int(value) & 0xFFFFFFFF for number, kind, value in constants}
+def prune(code: bytes, constants: Iterable[tuple[int, bytes]]) -> bytes:
+    """The SPIR-V without those calls. This relies on glslc's order of blocks.
+
+    That is an `if`'s first branch, then its second, and then the block where they meet.
+    """
+    given = {number: int.from_bytes(value, "little") for number, value in constants}
     overrides: dict[int, Any] = {}
     known: dict[int, Any] = {}
     pieces, done, void, merge, previous = [], 0, 0, 0, 0

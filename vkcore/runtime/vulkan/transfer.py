@@ -9,7 +9,7 @@ import numpy as np
 from vkcore.runtime.vulkan import vk
 from vkcore.runtime.vulkan.commands import Commands, Fence
 from vkcore.runtime.vulkan.device import Device
-from vkcore.runtime.vulkan.memory import Buffer, aligned
+from vkcore.runtime.vulkan.memory import Buffer, Home, aligned
 from vkcore.runtime.vulkan.vk import lib
 
 _MAX_STAGING = 32 << 20
@@ -23,7 +23,7 @@ class Transfer:
         self._fence = Fence(device)
         size = min(max(expected_bytes, 1 << 16), _MAX_STAGING, device.physical.max_allocation)
         try:
-            self._staging = Buffer(device, size, mapped=True)
+            self._staging = Buffer(device, size, Home.HOST)
         except BaseException:
             self._fence.close()
             raise
@@ -37,7 +37,7 @@ class Transfer:
                 if self._used == self._staging.size:
                     self.flush()
                 size = min(len(chunk), self._staging.size - self._used)
-                self._copy(self._staging, self._used, target, offset, size)
+                self.copy(self._staging, self._used, target, offset, size)
                 self._staging.array[self._used : self._used + size] = chunk[:size]
                 self._used, offset, chunk = aligned(self._used + size), offset + size, chunk[size:]
 
@@ -62,18 +62,18 @@ class Transfer:
                 if self._used == self._staging.size:
                     receive()
                 size = min(len(target), self._staging.size - self._used)
-                self._copy(source, offset, self._staging, self._used, size)
+                self.copy(source, offset, self._staging, self._used, size)
                 arriving.append((target[:size], self._used))
                 self._used, offset, target = aligned(self._used + size), offset + size, target[size:]
         receive()
 
     def flush(self) -> None:
-        self._settle()
+        self._wait()
         if self._commands:
             self._submitted, self._commands, self._used = self._commands, None, 0
             self._submitted.end()
             self._fence.submit(self._submitted)
-            self._settle()
+            self._wait()
 
     def abandon(self) -> None:
         """Drop what was not yet sent and wait for what was, so that its buffers can be freed."""
@@ -87,17 +87,17 @@ class Transfer:
         self._fence.close()
         self._staging.close()
 
-    def _settle(self) -> None:
+    def _wait(self) -> None:
         self._fence.wait()
         if self._submitted:
             self._submitted.close()
             self._submitted = None
 
     def _recording(self) -> Commands:
-        self._settle()
+        self._wait()
         self._commands = self._commands or Commands(self._device)
         return self._commands
 
-    def _copy(self, source: Buffer, start: int, target: Buffer, offset: int, size: int) -> None:
+    def copy(self, source: Buffer, start: int, target: Buffer, offset: int, size: int) -> None:
         region = vk.struct("VkBufferCopy", srcOffset=start, dstOffset=offset, size=size)
         lib.vkCmdCopyBuffer(self._recording().handle, source.handle, target.handle, 1, region)

@@ -4,7 +4,7 @@ CONSTANT int A_TYPE = F32; CONSTANT int B_TYPE = F32; CONSTANT int BIAS_TYPE = N
 // The operand's lines are contiguous, and start and end on whole vectors.
 CONSTANT bool A_VECTORS = false; CONSTANT bool B_VECTORS = false;
 CONSTANT uint BIAS_AXES = 1;  // as an epilogue's operands have them
-CONSTANT float ALPHA = 1.0; CONSTANT float BETA = 1.0;
+VK_NUMBER(ALPHA); VK_NUMBER(BETA);
 
 // Elements k to k + 3 of the line that starts at element `first`, zero past `depth`.
 vec4 load_line(uint64_t base, int type, bool vectors, uint first, uint step, uint k) {
@@ -19,13 +19,13 @@ vec4 load_a(uint batch, uint row, uint k) { return load_line(a, A_TYPE, A_VECTOR
 vec4 load_b(uint batch, uint col, uint k) { return load_line(b, B_TYPE, B_VECTORS, batch * b_batch + col * b_line, b_step, k); }
 
 float with_bias(float sum, uint row, uint col) {
-    if (BIAS_TYPE == NONE) return ALPHA * sum;
-    return ALPHA * sum + BETA * vk_operand(bias, BIAS_TYPE, BIAS_AXES, row, min(col, cols - 1u), cols);
+    if (BIAS_TYPE == NONE) return vk_number(ALPHA) * sum;
+    return vk_number(ALPHA) * sum + vk_number(BETA) * vk_operand(bias, BIAS_TYPE, BIAS_AXES, row, min(col, cols - 1u), cols);
 }
 
 void store_sums(uint batch, uint row, uint col, vec4 sums) {
     row += batch * rows;
-    if (BIAS_TYPE != NONE && BIAS_AXES == 1u && cols % 4u == 0u) sums = ALPHA * sums + BETA * load_float4(bias, BIAS_TYPE, col / 4u);
+    if (BIAS_TYPE != NONE && BIAS_AXES == 1u && cols % 4u == 0u) sums = vk_number(ALPHA) * sums + vk_number(BETA) * load_float4(bias, BIAS_TYPE, col / 4u);
     else [[unroll]] for (uint i = 0u; i < 4u; i++) sums[i] = with_bias(sums[i], row, col + i);
     store_results(row, col, cols, sums);
 }

@@ -1,0 +1,78 @@
+"""The core's own kernels, which every op may use: copies, elementwise formulas and the RMS norm."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from vkcore.kernel import abi, formula, tuning
+from vkcore.kernel.dispatch import Part, walk
+from vkcore.kernel.dispatcher import Dispatcher
+from vkcore.kernel.shader import LIBRARY, Shader
+from vkcore.kernel.tensor import Tensor
+from vkcore.program.graph import Norm
+
+COPY, COPY_BYTES, ELEMENTWISE, RMS_NORM = (
+    Shader(LIBRARY, name) for name in ("copy", "copy_bytes", "elementwise", "rms_norm")
+)
+
+
+class StandardKernels(Dispatcher):
+    def copy(self, source: Tensor, target: Tensor, *, guarded: bool = False) -> Tensor:
+        """Copy into `target`, broadcasting and converting as PyTorch does, and return it."""
+        order = target.order
+        x, y = source.broadcast_to(target.shape).permute(order), target.permute(order)
+        if x.dtype == y.dtype and x.is_dense and y.is_dense and x.extent[0] % 16 == y.extent[0] % 16 == 0:
+            size = y.numel * y.itemsize
+            shader, threads, part = COPY_BYTES, -(-size // 16), Part(params={"size": size})
+        else:
+            shader, threads, part = COPY, y.numel, walk([x, y])
+            part.params["count"] = threads
+        part.constants["GUARDED"] = guarded
+        self.dispatch(shader, threads=threads, reads={"x": x}, writes={"y": y}, parts=[part], guarded=guarded)
+        return target
+
+    def dense(self, tensor: Tensor, dtype: str | None = None) -> Tensor:
+        """`tensor` in row-major order on a 16-byte boundary, as `dtype`. Copies only if it must."""
+        dtype = dtype or tensor.dtype
+        if tensor.dtype == dtype and tensor.is_dense and tensor.extent[0] % 16 == 0:
+            return tensor
+        target = self.empty(tensor.shape, dtype)
+        target.storage.copies_weight = tensor.storage.holds_weight
+        return self.copy(tensor, target)
+
+    def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+        """A view of `tensor` with this shape, or of a copy if its strides allow no such view."""
+        view = tensor.try_reshape(shape) or self.dense(tensor).try_reshape(shape)
+        assert view is not None
+        return view
+
+    def normalized(self, x: Tensor, norm: Norm | None, dtype: str) -> Tensor:
+        """Dense `x` as `dtype`, after `norm` if there is one: for kernels that do not apply `call.norm` themselves."""
+        if norm is None:
+            return self.dense(x, dtype)
+        y, is_long = self.empty(x.shape, dtype), x.shape[-1] > tuning.LONGEST_UNCHECKED_ROW
+        self.dispatch(
+            RMS_NORM,
+            groups=y.numel and math.prod(x.shape[:-1]),
+            reads={"x": self.dense(x), "weight": norm.weight and self.dense(norm.weight.broadcast_to(x.shape[-1:]))},
+            writes={"y": y},
+            params={"width": x.shape[-1], "eps": float(norm.eps)},
+            constants={"IS_LONG": is_long},
+            fault="this driver cannot loop over a row of {} elements; upgrade it" if is_long else "",
+        )
+        return y
+
+    def _evaluate(self, steps: formula.Steps, inputs: Sequence[Tensor], target: Tensor) -> Tensor:
+        order = target.order
+        y, xs = target.permute(order), [x.broadcast_to(target.shape).permute(order) for x in inputs]
+        self.dispatch(
+            ELEMENTWISE,
+            threads=y.numel,
+            reads={f"x{i}": xs[i] if i < len(xs) else None for i in range(abi.MAX_INPUTS)},
+            writes={"y": y},
+            params={"count": y.numel},
+            constants=formula.encode(steps, len(inputs)),
+            parts=[walk([y, *xs])],
+        )
+        return target

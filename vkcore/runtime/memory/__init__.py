@@ -1,0 +1,1 @@
+"""The owners of memory that outlives a call: weights, mutable buffers, and the tensors that callers hold."""
