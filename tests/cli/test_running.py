@@ -52,6 +52,22 @@ def test_compile_then_run_matches_eager(cli):
     assert "0 on the GPU" in cli("compile", "model.pt2", "--plugin", "vk-prepack").out
 
 
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float16", "bool"])
+def test_safetensors_of_any_dtype_are_read_and_the_output_can_be_fed_back(cli, name):
+    def double(x):
+        return {"x": (x.float() * 2).to(x.dtype)}
+
+    x = torch.tensor([[0.0, 1.5], [-3.0, 0.25]]).to(getattr(torch, name))
+    vkcore.compile(module_of(double), (x,)).save("m.vkp")
+    safetensors.torch.save_file({"x": x}, "0.safetensors")
+    assert cli("run", "m.vkp", "0.safetensors", "-o", "1.safetensors").status == 0
+    assert cli("run", "m.vkp", "x=1.safetensors", "-o", "2.safetensors").status == 0
+    result, expected = safetensors.torch.load_file("2.safetensors")["x"], double(double(x)["x"])["x"]
+    assert result.dtype == x.dtype and torch.equal(result.float(), expected.float())
+    assert f"x: {name}[2, 2]" in cli("run", "m.vkp", "2.safetensors").out
+    assert cli("profile", "m.vkp", "2.safetensors", "--repeats", "1").status == 0
+
+
 def test_compile_refuses_mistakes_and_loses_nothing(cli):
     export(torch.nn.ReLU(), torch.ones(2))
     torch.save({}, "state.pt")

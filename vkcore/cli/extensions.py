@@ -16,18 +16,18 @@ Command = Callable[..., Any]
 
 @dataclass
 class Extension:
-    """One command's name, with each distribution that claims it. More than one is a fault."""
+    """One command's name, with each distribution that claims it. It cannot run if there are several."""
 
     name: str
     loaders: dict[str, Callable[[], Command]] = field(default_factory=dict)
 
     @cached_property
     def problem(self) -> str:
-        """Why the command cannot run, or "". Imports it."""
+        """Why the command cannot run, or an empty string if it can. Reading this imports the command."""
         if len(self.loaders) > 1:
             return "more than one package adds it"
         try:
-            # Typer reads the parameters only when it builds the whole program, which one bad command would stop.
+            # Build the command alone now. Otherwise a bad parameter of its own would later break every command.
             trial = typer.Typer()
             trial.command(self.name)(self._load())
             typer.main.get_command(trial)
@@ -52,7 +52,7 @@ class Extension:
 
 
 def installed() -> dict[str, Extension]:
-    """By name, not yet imported."""
+    """The commands that plugins add, by name. None of them is imported yet."""
     import importlib_metadata
 
     found: dict[str, Extension] = {}

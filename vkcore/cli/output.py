@@ -7,12 +7,12 @@ _PIPE_WIDTH = 200
 
 
 def printable(text: object) -> str:
-    """Names come from files and plugins, and must not steer the terminal."""
+    """`text` with control characters made harmless, since names from files and plugins could steer the terminal."""
     return "".join(letter if letter.isprintable() or letter == "\n" else "\ufffd" for letter in str(text))
 
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Columns whose name starts with ">" are set to the right. A table with no rows is left out."""
+    """Print a table, unless it has no rows. A column whose name starts with ">" is aligned to the right."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text

@@ -76,14 +76,14 @@ def _fields(timing: Timing) -> dict[str, Any]:
 
 
 def _trace(name: str, timings: list[Timing]) -> dict[str, Any]:
-    """Chrome's trace format, with the dispatches end to end."""
+    """The timings in Chrome's trace format, with each dispatch starting where the last one ended."""
     events: list[dict[str, Any]] = [
         {"ph": "M", "name": "process_name", "args": {"name": name}},
         {"ph": "M", "name": "thread_name", "args": {"name": "GPU"}},
     ]
     start = 0
     for timing in timings:
-        # In whole nanoseconds, as Perfetto counts, so that rounding makes no two slices overlap.
+        # Perfetto counts whole nanoseconds. Rounding to them here keeps neighbouring slices from overlapping.
         length = round(timing.microseconds * 1000)
         span = {"ts": start / 1000, "dur": max(length - 1, 0) / 1000}
         events.append({"ph": "X", "name": timing.op, "cat": timing.shader, **span, "args": _fields(timing)})

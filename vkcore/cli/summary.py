@@ -18,12 +18,12 @@ _ROLES = {"needed": "needed", "optional": "used if installed", "compile": "not n
 
 class Section(NamedTuple):
     title: str
-    columns: Sequence[str]  # as for print_table
+    columns: Sequence[str]  # A name that starts with ">" is aligned to the right.
     rows: Sequence[Sequence[object]]
 
 
 def label(node: Node) -> str:
-    """The op, with what was fused into it."""
+    """The name of the node's op, with a note of what was fused into it."""
     return " + ".join([*["norm"] * bool(node.norm), node.op, *["epilogue"] * bool(node.epilogue)])
 
 

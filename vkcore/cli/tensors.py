@@ -18,6 +18,18 @@ from vkcore.program.signature import Tree
 from vkcore.runtime.arguments import assemble
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
+_SAFETENSORS_DTYPES = {
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    "BOOL": "bool",
+    "C64": "complex64",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+}
 
 
 def _leaf_names(tree: Tree, path: tuple[Any, ...] = ()) -> Iterator[str]:
@@ -37,7 +49,7 @@ def _by_name(tree: Tree, values: list[Value], root: tuple[str, ...] = ()) -> dic
 
 
 def named_inputs(program: Program) -> dict[str, Value]:
-    """Nested ones are named by their path, such as `batch.ids` or `images.0`."""
+    """The program's inputs by name. Nested ones are named by their path, such as `batch.ids` or `images.0`."""
     return _by_name(program.signature.parameters, program.graph.inputs)
 
 
@@ -47,7 +59,7 @@ def named_outputs(program: Program) -> dict[str, Value]:
 
 
 def with_flat_results(program: Program) -> Program:
-    """The same program, returning one tuple."""
+    """The same program, but returning its results as one flat tuple."""
     results = Tree("tuple", (Tree("leaf"),) * len(program.graph.outputs))
     return dataclasses.replace(program, signature=dataclasses.replace(program.signature, results=results))
 
@@ -110,7 +122,7 @@ def _read_named(name: str, text: str, value: Value | None) -> np.ndarray:
 
 
 def _read_file(path: Path) -> list[tuple[str | None, np.ndarray]]:
-    """Its arrays, each with its name, or with None to take the next input."""
+    """The file's arrays, each with its name. An array with the name None goes to the next input that is free."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise VkcoreError(f"Cannot read {path}: inputs are {', '.join(SUFFIXES)} files.")
@@ -118,9 +130,7 @@ def _read_file(path: Path) -> list[tuple[str | None, np.ndarray]]:
         raise VkcoreError(f"There is no file {path}. Check the path.")
     try:
         if suffix == ".safetensors":
-            from safetensors.numpy import load_file
-
-            return list(load_file(path).items())
+            return list(_read_safetensors(path))
         with open(path, "rb") as file:
             if suffix == ".npy":
                 return [(None, _native(np.lib.format.read_array(file, allow_pickle=False)))]
@@ -131,12 +141,22 @@ def _read_file(path: Path) -> list[tuple[str | None, np.ndarray]]:
         raise VkcoreError(f"Cannot read {path} as a {suffix} file: {first_line(error)}") from error
 
 
+def _read_safetensors(path: Path) -> Iterator[tuple[str, np.ndarray]]:
+    # The library's own NumPy reader knows only the types that NumPy has built in, so this takes the raw bytes.
+    from safetensors import deserialize
+
+    for name, entry in sorted(deserialize(path.read_bytes()), key=lambda item: item[0]):
+        if entry["dtype"] not in _SAFETENSORS_DTYPES:
+            raise ValueError(f"{name} is {entry['dtype']}, which no program takes. Convert it to another dtype.")
+        yield name, np.frombuffer(entry["data"], NUMPY[_SAFETENSORS_DTYPES[entry["dtype"]]]).reshape(entry["shape"])
+
+
 def _native(array: np.ndarray) -> np.ndarray:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def _made_up(name: str, value: Value) -> np.ndarray:
-    """Random floats, true masks, and zeros as indices: what most models accept."""
+    """An input that most models accept: random floats, a mask that is all true, or indices that are all zero."""
     sizes = [dim.example if isinstance(dim, Dim) else dim for dim in ([value.size] if value.is_scalar else value.shape)]
     shape = [size for size in sizes if size is not None]
     if len(shape) < len(sizes):
@@ -155,6 +175,8 @@ def check_format(path: Path, outputs: dict[str, Value]) -> None:
     if suffix == ".npy" and len(outputs) != 1:
         raise VkcoreError(f"The model has {len(outputs)} outputs, and a .npy file holds one. Use .npz or .safetensors.")
     for name, value in outputs.items():
+        if suffix == ".safetensors" and not value.is_scalar and value.dtype not in _SAFETENSORS_DTYPES.values():
+            raise VkcoreError(f"A {suffix} file cannot hold {name}, which is {value.dtype}. Use .npz.")
         if suffix != ".safetensors" and not value.is_scalar and NUMPY[value.dtype].isbuiltin != 1:
             raise VkcoreError(f"A {suffix} file cannot hold {name}, which is {value.dtype}. Use .safetensors.")
 

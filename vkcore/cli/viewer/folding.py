@@ -5,15 +5,15 @@ from typing import Any
 
 from vkcore.program.graph import Node
 
-_LONGEST_PERIOD = 6  # layers of several kinds may take turns
+_LONGEST_PERIOD = 6  # Layers of different kinds may alternate, in a cycle of at most this many.
 
 
 @dataclass(eq=False)
 class Fold:
-    """A node that is drawn, and the ones that it stands for."""
+    """A node that is drawn, and the nodes of other layers that it stands for."""
 
     node: Node
-    scope: list[str]  # with a range in place of each folded index
+    scope: list[str]  # Its module's path, with a range in place of each folded layer number.
     members: list[Node] = field(default_factory=list)
 
 
@@ -33,7 +33,7 @@ def fold(nodes: list[Node]) -> list[Fold]:
 
 
 def _shared(nodes: list[Node], depth: int) -> set[Node]:
-    """What many layers read is computed once, under the name of the first, and belongs to none."""
+    """The nodes that many layers read. Each carries the first layer's name, but is drawn outside all layers."""
 
     def layer(node: Node) -> tuple[str, ...]:
         return tuple(node.scope.split(".")[: depth + 1])
@@ -48,7 +48,7 @@ def _shared(nodes: list[Node], depth: int) -> set[Node]:
 
 
 def _fold_family(layers: list[list[Fold]], depth: int) -> None:
-    # Partitioning may run one layer's ops in another order than the next one's.
+    # Partitioning may run one layer's ops in a different order from the next layer's.
     layers = [sorted(layer, key=lambda item: repr(_kind(item, depth))) for layer in layers]
     kinds = [[_kind(item, depth) for item in layer] for layer in layers]
     start = 0

@@ -10,17 +10,17 @@ _GAP, _SWEEPS = 16, 4
 
 @dataclass(eq=False)
 class Box:
-    width: float  # 0 for a lane
+    width: float  # A lane, which only carries an edge past a row, has a width of 0.
     sources: list[Box] = field(default_factory=list)
     row: int = 0
-    x: float = 0.0  # of its middle
+    x: float = 0.0  # The position of its middle.
 
 
 def place(boxes: list[Box]) -> list[list[Box]]:
-    """`boxes` come sources first. Afterwards each one's sources, now boxes or lanes, are in the row above it."""
+    """Place `boxes`, which are listed sources first. Afterwards a box's sources are boxes or lanes one row up."""
     _assign_rows(boxes)
     rows: list[list[Box]] = [[] for _ in range(1 + max((box.row for box in boxes), default=0))]
-    lanes: dict[Box, list[Box]] = {}  # one chain of lanes serves all the readers of a box
+    lanes: dict[Box, list[Box]] = {}  # One chain of lanes serves all the readers of a box.
     for box in boxes:
         rows[box.row].append(box)
         for number, source in enumerate(box.sources):
@@ -49,7 +49,7 @@ def _readers(boxes: list[Box]) -> dict[Box, list[Box]]:
 
 
 def _assign_rows(boxes: list[Box]) -> None:
-    """As early as can be; then down to just above its first reader, which keeps edges short."""
+    """Put each box in the first row that it can have, then move it down to just above its first reader."""
     for box in boxes:
         box.row = max((source.row + 1 for source in box.sources), default=0)
     readers = _readers(boxes)

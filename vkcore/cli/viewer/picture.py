@@ -12,8 +12,9 @@ from vkcore.program.program import Program
 from vkcore.program.report import describe_type, is_cpu_op
 
 _HEIGHT, _ROW, _MARGIN = 48, 78, 28
-_TITLE_LETTER, _SMALL_LETTER, _LONGEST_LINE = 7.3, 6.1, 40  # in a monospace font of 12 and 10 pixels
-_LEAST_SCALE = 0.75  # a wider picture scrolls, so that its text stays legible
+# The width of a letter in monospace fonts of 12 and 10 pixels, and the most letters in a line.
+_TITLE_LETTER, _SMALL_LETTER, _LONGEST_LINE = 7.3, 6.1, 40
+_LEAST_SCALE = 0.75  # A wide picture shrinks no further than this, and then scrolls, so its text stays legible.
 _HUES = (210, 145, 275, 38, 180, 320, 85, 240, 58, 298, 115, 195)
 _FALLBACK, _BORDER = "PyTorch, on the CPU", "input or output"
 
@@ -34,7 +35,7 @@ class _Card:
 
 
 def draw(program: Program) -> tuple[str, dict[str, str]]:
-    """The picture, and its legend: the CSS colour of each owner."""
+    """The picture, and its legend, which maps each plugin or other place that runs ops to a CSS colour."""
     cards = _cards(program)
     plugins = sorted({card.owner for card in cards} - {_FALLBACK, _BORDER})
     colours = {plugin: f"hsl({_HUES[number % len(_HUES)]} 65% 45%)" for number, plugin in enumerate(plugins)}
