@@ -25,6 +25,9 @@ def test_new_plugin_passes_its_own_tests_with_no_shader_compiler(shader, python,
     shutil.copytree(shader.parent.parent, package, dirs_exist_ok=True)
     result = python("-m", "pytest", "-q", "vk-brand-new", GLSLC="absent")
     assert result.status == 0 and "5 passed" in result.out, result.out
+    (package / "shaders" / shader.name).write_text(shader.read_text().replace("1.0 +", "2.0 +"))
+    result = python("-m", "pytest", "-q", "vk-brand-new", GLSLC="absent")
+    assert result.status == 1 and "passed" not in result.out and "vkcore build-shaders" in result.out, result.out
     assert len((package / "__init__.py").read_text().splitlines()) < 50
 
 

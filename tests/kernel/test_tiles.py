@@ -1,14 +1,40 @@
+"""Each tile shape of a product on matrix units gives PyTorch's result."""
+
+import dataclasses
+
 import pytest
 import torch
 
-from vkcore.kernel import tiles
+from vkcore.kernel.call import Call
+from vkcore.kernel.tuning import Tiles, Tuning
+from vkcore.runtime.vulkan.physical import PhysicalDevice
 from vkcore.testing import assert_matches_eager
 
 
-@pytest.mark.parametrize("shape", tiles._MATRIX_SHAPES, ids=lambda shape: f"{shape.rows}x{shape.cols}")
+@pytest.mark.parametrize("shape", Tiles().shapes, ids=lambda shape: f"{shape.rows}x{shape.cols}")
 def test_every_tile_shape_ragged_and_split(shape, monkeypatch):
-    """Which tile a product gets depends on the device, so each is forced in turn."""
-    monkeypatch.setattr(tiles, "_MATRIX_SHAPES", (shape,))
-    monkeypatch.setattr(tiles, "_SPLITS", (3 if shape.rows == shape.cols else 1,))
+    """Which tile a product gets depends on the device, so the device is tuned to allow only one at a time."""
+    splits = 2 if shape.rows == shape.cols else 1
+    tuning = Tuning(tiles=Tiles(shapes=(shape,), splits=(splits,)))
+    visible, dispatch, seen = PhysicalDevice.visible_features, Call.dispatch, []
+
+    def watch(call, shader, **arguments):
+        if not call.features.matrix_size:
+            pytest.skip("this device has no matrix units")
+        constants = {name: value for part in arguments.get("parts", ()) for name, value in part.constants.items()}
+        if "TILE_SPLITS" in constants:
+            seen.append((shader.name, call.features.matrix_size, constants))
+        dispatch(call, shader, **arguments)
+
+    monkeypatch.setattr(
+        PhysicalDevice, "visible_features", lambda self: dataclasses.replace(visible(self), tuning=tuning)
+    )
+    monkeypatch.setattr(Call, "dispatch", watch)
     layer = torch.nn.Linear(200, 196)
-    assert_matches_eager(layer, (torch.randn(131, 200).half().float(),), precision="fp16")
+    assert_matches_eager(layer, (torch.randn(131, 200).half().float(),), precision="fp16", elementwise=True)
+
+    assert seen
+    for name, matrix_size, constants in seen:
+        assert name == "matmul_matrix" and constants["TILE_RAGGED"] and not constants["TILE_WHOLE"]
+        tile = [constants[key] * 16 // matrix_size for key in ("TILE_ROWS", "TILE_COLS")]
+        assert (tile, constants["TILE_SPLITS"]) == ([shape.rows, shape.cols], splits)

@@ -101,7 +101,7 @@ def test_departure_names_a_wrong_kernel_that_feeds_a_result_or_a_buffer(op, scop
 def test_departure_names_the_op_that_a_wrong_pass_dropped():
     def drop_tanh(graph, context):
         (node,) = graph.find("aten.tanh.default")
-        graph.replace(node.output, node.args[0])
+        graph.replace(node.output, node["self"])
         return 1
 
     with planted(Pass("drop", drop_tanh)):

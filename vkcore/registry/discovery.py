@@ -42,6 +42,7 @@ class Plugin:
     version: str
     # Each returns the object that holds the hooks. There is more than one only if the plugin is installed twice.
     loaders: list[Callable[[], Any]]
+    package: str = ""  # The top-level Python package of an installed plugin.
 
     @cached_property
     def contents(self) -> Contents:
@@ -82,5 +83,6 @@ def installed() -> dict[str, Plugin]:
         assert entry.dist is not None
         metadata = entry.dist.metadata
         name = normalize(metadata["Name"])
-        found.setdefault(name, Plugin(name, metadata["Version"], [])).loaders.append(entry.load)
+        package = entry.module.partition(".")[0]
+        found.setdefault(name, Plugin(name, metadata["Version"], [], package)).loaders.append(entry.load)
     return dict(sorted(found.items()))

@@ -1,4 +1,4 @@
-"""What every plugin's package owes its users."""
+"""Checks the rules that every plugin's package must follow."""
 
 import ast
 import importlib
@@ -15,10 +15,10 @@ import vkcore
 from vkcore.compiler.capture.decompositions import table_for
 from vkcore.compiler.patterns.search import apply_patterns
 from vkcore.errors import VkcoreError
-from vkcore.kernel import glsl
 from vkcore.program.graph import Graph
 from vkcore.registry.discovery import installed, normalize
 from vkcore.registry.registry import Registry
+from vkcore.testing.staleness import stale_sources
 
 _PUBLIC = {"vkcore.plugin", "vkcore.testing", *(f"vkcore.{name}" for name in vkcore.__all__)}
 _HEAVY_IMPORTS = """
@@ -42,8 +42,7 @@ def assert_valid_plugin(name: str) -> None:
     if plugin.contents.state != "ok":
         raise AssertionError(f"{name} is {plugin.contents.state}: {plugin.contents.problem}")
     hooks = plugin.loaders[0]()
-    (entry,) = importlib_metadata.distribution(name).entry_points.select(group="vkcore")
-    package = importlib.import_module(entry.module.partition(".")[0])
+    package = importlib.import_module(plugin.package)
     faults = [*_loading_faults(name, hooks), *_import_faults(name, package), *_file_faults(package)]
     if faults:
         raise AssertionError("\n- ".join([f"{name} breaks the plugin contract:", *faults]))
@@ -58,7 +57,7 @@ def _requirements(name: str, extras: bool) -> set[str]:
 
 
 def _brought_by(name: str, extras: bool) -> set[str]:
-    """The distribution and all that is installed with it."""
+    """The distribution, and all those that pip installs along with it."""
     found, pending = {name}, _requirements(name, extras)
     while pending:
         found |= pending
@@ -80,7 +79,8 @@ def _loading_faults(name: str, hooks: object) -> Iterator[str]:
     try:
         registry = Registry(plugin for plugin in installed().values() if plugin.name in declared)
         table_for(registry)
-        apply_patterns(Graph(), registry, None)  # type: ignore[arg-type]  # traces each pattern, and matches nothing
+        # Searching an empty graph traces each pattern, and needs no sizes.
+        apply_patterns(Graph(), registry, None)  # type: ignore[arg-type]
     except VkcoreError as error:
         yield f"with only the plugins that it declares: {error}"
 
@@ -103,7 +103,7 @@ def _imports(path: Path) -> Iterator[str]:
 
 
 def _import_faults(name: str, package: ModuleType) -> Iterator[str]:
-    allowed = _brought_by(name, True) | {"torch"}  # whatever compiles has torch
+    allowed = _brought_by(name, True) | {"torch"}  # Torch is always installed where a model is compiled.
     at_hand = {*sys.stdlib_module_names, package.__name__}
     owners = importlib_metadata.packages_distributions()
     for path in _sources(package):
@@ -122,6 +122,5 @@ def _file_faults(package: ModuleType) -> Iterator[str]:
     for folder in map(Path, getattr(package, "__path__", ())):
         if not (folder / "py.typed").is_file():
             yield "it has no py.typed file"
-        for source in glsl.find_sources(folder):
-            if not glsl.is_current(source, library=False):
-                yield f"the SPIR-V of {source.name} is missing or older than its source: run `vkcore build-shaders`"
+        for source in stale_sources([folder]):
+            yield f"the SPIR-V of {source.name} is missing or older than its source: run `vkcore build-shaders`"

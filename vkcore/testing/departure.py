@@ -26,16 +26,19 @@ from vkcore.registry.registry import Registry
 from vkcore.runtime.arguments import assemble, bind
 from vkcore.runtime.cpu.host import HostStep
 from vkcore.testing.comparison import as_module, assert_same, tolerance_for
+from vkcore.testing.staleness import require_current_shaders
 
 _RECORDER = "first-departure"
 
 
 @dataclasses.dataclass(frozen=True)
 class Departure:
-    op: str  # in the compiled program; "" if the model had already departed when plugins first saw it
-    plugin: str  # the one that runs it, or "" for PyTorch
-    scope: str  # path of its module
-    source_op: str  # the op of the traced model whose result it stands for
+    """The first place where a compiled model gives a different result from eager PyTorch."""
+
+    op: str  # The op of the compiled program. It is "" if the traced model was already wrong before any pass ran.
+    plugin: str  # The plugin that runs the op, or "" for PyTorch.
+    scope: str  # The path of the op's module.
+    source_op: str  # The op of the traced model whose result it should equal.
     detail: str
 
     def __str__(self) -> str:
@@ -54,11 +57,12 @@ def first_departure(
     tolerance: float | None = None,
     **options: Any,
 ) -> Departure | None:
-    """Compile and call the model once. None if its results and buffers match eager; else the first op that does not.
+    """Compile and call the model once. Returns the first op that differs from eager, or None if the results match.
 
     An ExportedProgram is compiled as it is, and called with `args` or else its own example. `options` go to
     `vkcore.compile`; `tolerance` is as for `assert_same`. Every intermediate tensor is held in memory at once.
     """
+    require_current_shaders()
     tolerance = tolerance_for(tolerance, options)
     if isinstance(model, ExportedProgram):
         if args is None and kwargs is None:
@@ -80,7 +84,9 @@ def first_departure(
 
     expected = recorder.evaluate(bind(program.signature, program.graph.inputs, *inputs())[0])
     traced = assemble(program.signature.results, map(expected, recorder.outputs))
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # PyTorch's, about its own internals
+    with warnings.catch_warnings(
+        action="ignore", category=FutureWarning
+    ):  # PyTorch warns about its own internals here.
         eager = copy.deepcopy(eager)
     if detail := _difference(_numbers(traced), _numbers(call(eager)), tolerance):
         return Departure("", "", "", "", detail)
@@ -101,10 +107,10 @@ def first_departure(
         ours, theirs = actual[value], expected(origin)
         ours = to_torch(ours) if isinstance(ours, np.ndarray) else ours
         if value.dtype != origin.dtype and not value.is_scalar:
-            theirs = theirs.to(ours.dtype)  # it is stored as halves
+            theirs = theirs.to(ours.dtype)  # The program stores this value as float16.
         return _difference(ours, theirs, tolerance)
 
-    # Only what leads to a wrong result counts: a difference may be masked or rounded away.
+    # A difference may be masked or rounded away later, so only one that leads to a wrong result counts.
     wrong = [(value, origin) for value, origin in ends if difference(value, origin)]
     causes = _ancestors([value for value, _ in wrong])
     for value, origin in steps + wrong:
@@ -121,7 +127,7 @@ class _Recorder:
     def __init__(self, others: list[Plugin]) -> None:
         records = [record for plugin in others for record in plugin.contents.records]
         self._passes = [record.name for record in records if isinstance(record, Pass)]
-        self.origins: dict[Value, Value] = {}  # a value of the live graph -> the copy that it must equal
+        self.origins: dict[Value, Value] = {}  # For a value of the graph being compiled, the copy that it must equal.
         self.producers: dict[Value, Node] = {}
 
     @hookimpl

@@ -1,4 +1,4 @@
-"""Whether a plugin's patterns and passes rewrite a model."""
+"""Checks whether a plugin's patterns and passes rewrite a model."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from vkcore.testing.comparison import assert_matches_eager
 def assert_fires(
     plugin: str, model: Callable[..., Any], args: Sequence[Any], *, times: int | None = None, **options: Any
 ) -> Program:
-    """The plugin makes `times` rewrites, or at least one, and the result matches eager.
+    """Check that the plugin makes `times` rewrites, or at least one, and the result matches eager.
 
     If not, the message says where its patterns stopped matching. `options` go to `assert_matches_eager`, and ops
     around the rewrite may fall back.
@@ -30,5 +30,5 @@ def assert_fires(
 
 
 def assert_does_not_fire(plugin: str, model: Callable[..., Any], args: Sequence[Any], **options: Any) -> Program:
-    """The plugin is enabled and rewrites nothing, and the result matches eager."""
+    """Check that the plugin is enabled and rewrites nothing, and the result matches eager."""
     return assert_fires(plugin, model, args, times=0, **options)

@@ -1,4 +1,4 @@
-"""Resize functions against the shapes that PyTorch gives."""
+"""Compares resize functions with the shapes that PyTorch gives."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -11,6 +11,7 @@ from vkcore.kernel.tensor import Tensor
 from vkcore.program.arrays import dtype_name
 from vkcore.program.graph import Node, Value
 from vkcore.registry import selection
+from vkcore.testing.staleness import require_current_shaders
 
 
 def assert_resizes(op: str, function: Callable[..., Any], cases: Iterable[Sequence[Any]]) -> None:
@@ -18,6 +19,7 @@ def assert_resizes(op: str, function: Callable[..., Any], cases: Iterable[Sequen
 
     Where `function` raises, they must raise ValueError. Nothing is compiled, and no driver is needed.
     """
+    require_current_shaders()
     registry = selection.for_compile(None, ())
     if op not in registry.resizers:
         raise AssertionError(f"no enabled plugin gives a resize function for {op}")

@@ -1,10 +1,13 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.export import Dim
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import vkcore
-from vkcore.testing import assert_matches_eager
+from vkcore.plugin import OpSchema, Trait, hookimpl
+from vkcore.testing import assert_matches_eager, isolated_registry
 
 BATCH, HEADS, KV_HEADS, CAPACITY = 2, 6, 2, 300
 
@@ -122,3 +125,32 @@ def test_of_rows_with_one_position_the_last_wins():
     padded = torch.arange(290).clamp(max=3)
     program = assert_matches_eager(Layer("none", 8, CAPACITY), (packed, padded), more_args=[(-packed, padded.flip(0))])
     assert program.report.ops["vk.cached_attention"] == 1
+
+
+@torch.library.custom_op("attention_tests::turn", mutates_args=())
+def turn(rotated: int, sin: torch.Tensor, cos: torch.Tensor, x: torch.Tensor, interleaved: bool) -> torch.Tensor:
+    """A third party's rotary embedding, with its arguments in an order of its own."""
+    return rotate_half(x, cos, sin).contiguous()
+
+
+turn.register_fake(lambda rotated, sin, cos, x, interleaved: x.new_empty(x.shape))
+TURN = "attention_tests.turn.default"
+
+
+class Turning(Ring):
+    def forward(self, q, k, angles, positions):
+        q, k = (turn(8, angles.sin(), angles.cos(), x, False) for x in (q, k))
+        self.keys[:, :, positions], self.values[:, :, positions] = k, k.new_ones(k.shape) * angles
+        return sdpa(q, self.keys, self.values)
+
+
+@pytest.mark.parametrize("traits", [[Trait.ROTARY_EMBEDDING], []])
+def test_a_third_partys_rotation_is_fused_if_it_has_the_trait(traits):
+    schema = OpSchema(TURN, ["rotated", "sin", "cos", "x", "interleaved"], traits=traits)
+    args = (*torch.randn(2, 1, 1, 2, 8), torch.randn(2, 8), torch.tensor([3, 1]))
+    with isolated_registry(
+        "vk-aten", "vk-attention", extra={"third": SimpleNamespace(vk_op_impl=hookimpl(lambda: [schema]))}
+    ):
+        program = assert_matches_eager(Turning(), args, fallback=not traits)
+    assert program.report.ops["vk.cached_attention"] == 1
+    assert len(program.graph.find(TURN)) == (0 if traits else 2)

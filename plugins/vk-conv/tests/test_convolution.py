@@ -87,7 +87,7 @@ def test_epilogue_with_a_residual_and_a_broadcast_operand():
     def fuse(graph, context):
         formula = Expr.of("max", Expr.input(0) + Expr.input(2), 0) * Expr.input(3)
         for node in graph.find("aten.convolution.default"):
-            x = node.args[0]
+            x = node.source
             graph.edit(node, epilogue=Epilogue(formula.steps(), (x, graph.inputs[-1])))
         return 1
 

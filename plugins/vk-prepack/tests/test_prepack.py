@@ -59,7 +59,7 @@ def test_one_constant_feeds_kernels_packers_pytorch_and_the_caller():
 def test_one_constant_as_two_arguments_of_one_node():
     def square_the_weight(graph, context):  # as a pass, since the compiler would fold w * w
         (node,) = graph.find("aten.mul.Tensor")
-        graph.edit(node, args=(node.args[1], node.args[1]))
+        graph.edit(node, args={"self": node["other"]})
 
     hooks = types.SimpleNamespace(vk_pass=hookimpl(lambda: [Pass("square", square_the_weight)]))
     model = Weighted(lambda x, w: x * w)

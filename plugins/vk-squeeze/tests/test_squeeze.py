@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from vk_linear4bit import dequantized
 
-from vkcore.plugin import Refusal, hookimpl
+from vkcore.plugin import Expr, OpImpl, OpSchema, Refusal, ResizeFn, Trait, hookimpl
 from vkcore.testing import assert_matches_eager, isolated_registry
 
 PLUGINS = ["vk-aten", "vk-linear4bit", "vk-squeeze"]
@@ -35,7 +35,7 @@ def views(program):
 
 
 def linear_ranks(program):
-    return [node.args[0].rank for node in program.graph.find("vk.linear4bit")]
+    return [node["input"].rank for node in program.graph.find("vk.linear4bit")]
 
 
 def chain(a, b, x):
@@ -94,3 +94,36 @@ def test_fusion_loses_nothing(precision):
 
     assert kernels(PLUGINS) == ([2, 2], {"vk.linear4bit": 2})
     assert kernels(PLUGINS[:2]) == ([3, 3], {"vk.linear4bit": 2})
+
+
+@torch.library.custom_op("squeezed::scale", mutates_args=())
+def scale(rows: torch.Tensor, factor: float) -> torch.Tensor:
+    return rows * factor
+
+
+@torch.library.custom_op("squeezed::reshape", mutates_args=())
+def reshape(x: torch.Tensor, shape: list[int]) -> torch.Tensor:
+    return x.reshape(shape).clone()
+
+
+scale.register_fake(lambda rows, factor: torch.empty_like(rows))
+reshape.register_fake(lambda x, shape: x.new_empty(shape))
+SCALE, RESHAPE = "squeezed.scale.default", "squeezed.reshape.default"
+
+
+@pytest.mark.parametrize(("traits", "rank", "reshapes"), [([Trait.PREFERS_MATRIX], 2, 0), ([], 3, 2)])
+def test_a_third_partys_ops_take_part_by_their_traits(traits, rank, reshapes):
+    records = [
+        OpSchema(SCALE, ["rows", "factor"], traits=traits),
+        OpImpl(SCALE, lambda call, rows, factor: call.elementwise((Expr.input(0) * factor).steps(), [rows])),
+        OpSchema(RESHAPE, ["x", "shape"], traits=[Trait.RESHAPE]),
+        OpImpl(RESHAPE, lambda call, x, shape: call.reshape(x, shape), is_view=True),
+    ]
+    resizers = [ResizeFn(SCALE, lambda rows, factor: rows.shape), ResizeFn(RESHAPE, lambda x, shape: shape)]
+    hooks = SimpleNamespace(vk_op_impl=hookimpl(lambda: records), vk_resize_fn=hookimpl(lambda: resizers))
+    with isolated_registry("vk-aten", "vk-squeeze", extra={"third": hooks}):
+        program = assert_matches_eager(
+            lambda x: reshape(scale(reshape(x, [3, 1, 8]), 2.0), [3, 8]), [torch.randn(3, 8)]
+        )
+    assert [node["rows"].rank for node in program.graph.find(SCALE)] == [rank]
+    assert views(program) == (0, 0) and program.report.ops.get(RESHAPE, 0) == reshapes
