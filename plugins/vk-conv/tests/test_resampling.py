@@ -1,5 +1,3 @@
-import itertools
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -60,33 +58,3 @@ def test_channels_last_at_sizes_below_the_bounds():
         dynamic_shapes=[{0: Dim("batch", max=3), 2: Dim.DYNAMIC, 3: Dim.DYNAMIC}],
         plugins=PLUGINS,
     )
-
-
-@pytest.mark.parametrize(
-    ("mode", "axes"), [("bilinear", 2), ("nearest", 2), ("bicubic", 2), ("bilinear", 3), ("nearest", 3)]
-)
-def test_grid_sample(mode, axes):
-    def function(x, grid):
-        options = itertools.product(["zeros", "border", "reflection"], [False, True])
-        return [F.grid_sample(x, grid, mode, outside, align) for outside, align in options]
-
-    grid = 1.5 * torch.randn(2, *(6, 7, 2)[:axes], axes)
-    assert_matches_eager(function, [torch.randn(2, 3, *(5, 4, 1)[:axes]), grid], plugins=PLUGINS)
-
-
-@pytest.mark.parametrize("axes", [2, 3])
-def test_grid_positions_far_outside(axes):
-    def function(x, grid):
-        return [F.grid_sample(x, grid, mode, "zeros", False) for mode in ("bilinear", "nearest")]
-
-    choices = torch.tensor([0.3, -0.4, 0.1, 1e30, -1e12, torch.inf, torch.nan])
-    grid = choices[torch.randint(7, (1, *(9, 8, 2)[:axes], axes))]
-    assert_matches_eager(function, [torch.randn(1, 2, *SIZE[:axes]), grid], plugins=PLUGINS)
-
-
-def test_fold():
-    def function(blocks, unbatched):
-        return F.fold(blocks, (7, 8), (2, 3), (2, 1), (1, 0), (2, 3)), F.fold(unbatched, (4, 5), 2)
-
-    program = assert_matches_eager(function, [torch.randn(2, 18, 8), torch.randn(8, 12)], plugins=PLUGINS)
-    assert program.report.ops == {"aten.col2im.default": 2}

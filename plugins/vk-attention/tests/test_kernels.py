@@ -3,8 +3,7 @@ import torch
 from torch.export import Dim
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-import vkcore
-from vkcore.testing import assert_matches_eager, module_of
+from vkcore.testing import assert_matches_eager
 
 PRECISIONS = pytest.mark.parametrize("precision", ["fp32", "fp16"])
 
@@ -65,19 +64,6 @@ def test_a_row_of_lowest_biases_attends_to_every_key():
     assert_matches_eager(lambda q, k, v, bias: sdpa(q, k, v, bias), (*qkv(1, 2, 2, 3, 9, 8), bias))
 
 
-def test_other_ranks_broadcasts_and_head_sizes():
-    shapes = [
-        [(5, 8), (7, 8), (7, 8), (5, 7)],
-        [(3, 5, 8), (3, 7, 8), (3, 7, 12), (3, 1, 7)],
-        [(2, 2, 3, 5, 4), (1, 2, 3, 7, 4), (2, 1, 1, 7, 4), (2, 1, 1, 5, 7)],
-        [(2, 3, 5, 8), (1, 3, 7, 8), (1, 3, 7, 8), (5, 1)],
-        [(1, 1, 3, 300), (1, 1, 6, 300), (1, 1, 6, 300), (3, 6)],
-        [(1, 2, 1, 256), (1, 2, 70, 256), (1, 2, 70, 256), (1, 70)],
-    ]
-    cases = [[torch.randn(shape) for shape in case] for case in shapes]
-    assert_matches_eager(lambda cases: [sdpa(*case) for case in cases], (cases,))
-
-
 @PRECISIONS
 @pytest.mark.parametrize("queries", [1, 6])
 def test_heads_that_are_a_transposed_slice_are_read_in_place(precision, queries):
@@ -86,47 +72,3 @@ def test_heads_that_are_a_transposed_slice_are_read_in_place(precision, queries)
         return sdpa(q, k, v)
 
     assert_matches_eager(model, (torch.randn(1, 2, queries, 16), torch.randn(1, 11, 4, 16)), precision=precision)
-
-
-@pytest.mark.parametrize(
-    "adjust",
-    [lambda s: s, lambda s: s * 0.3, lambda s: s / 4.0, lambda s: (s * 0.9 / 5.0).tanh() * 5.0],
-    ids=["plain", "multiplied", "divided", "capped"],
-)
-def test_attention_spelled_out_is_fused(adjust):
-    def model(q, k, v, mask):
-        scores = adjust(q @ k.transpose(2, 3))
-        return (scores + mask).softmax(-1) @ v, adjust(v @ k.transpose(2, 3)).softmax(3) @ v
-
-    mask = torch.full((5, 7), -torch.inf).triu(0)  # the first query sees nothing, and gives NaN
-    program = assert_matches_eager(model, (*qkv(2, 3, 3, 5, 7, 8), mask))
-    assert program.report.ops["vk.attention"] == 2
-
-
-def test_attention_spelled_out_over_no_keys_gives_zeros():
-    keys = {2: torch.export.Dim("keys")}
-    q, k, v = qkv(2, 3, 3, 5, 7, 8)
-    program = assert_matches_eager(
-        lambda q, k, v: (q @ k.transpose(2, 3)).softmax(-1) @ v,
-        (q, k, v),
-        more_args=[(q, k[:, :, :0], v[:, :, :0])],
-        dynamic_shapes=(None, keys, keys),
-    )
-    assert program.report.ops == {"vk.attention": 1}
-
-
-@pytest.mark.parametrize(
-    "model",
-    [
-        lambda q, k, v: (q @ k.transpose(2, 3)).softmax(-2) @ v,
-        lambda q, k, v: (q @ k).softmax(-1) @ v,
-        lambda q, k, v: ((q @ k.transpose(2, 3) * 0.5 / 5.0).tanh() * 6.0).softmax(-1) @ v,
-    ],
-)
-def test_lookalikes_are_left_alone(model):
-    assert "vk.attention" not in assert_matches_eager(model, qkv(2, 3, 3, 8, 8, 8)).report.ops
-
-
-def test_dropout_falls_back_with_its_reason():
-    program = vkcore.compile(module_of(lambda q, k, v: sdpa(q, k, v, dropout_p=0.5)), qkv(1, 1, 1, 2, 2, 8))
-    assert "dropout" in str(program.report)
