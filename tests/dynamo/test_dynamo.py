@@ -1,12 +1,15 @@
 """torch.compile(module, backend="vkcore")."""
 
 import copy
+import gc
 
 import pytest
 import torch
 from torch import nn
 
 import vkcore
+from vkcore.dynamo import watch
+from vkcore.runtime.vulkan.device import open_device
 from vkcore.testing import assert_same
 
 
@@ -64,6 +67,60 @@ def test_weights_are_never_stale(programs):
             assert_same(compiled(x), model(x))
     assert len(programs[0].graph.inputs) == 1, "weights that stand still are compiled in"
     assert len(programs) == 5, "weights that keep changing stop causing compiles"
+
+
+LARGE_EDITS = {
+    "one element": lambda weight: weight[3, 5].add_(1),
+    "all, through data": lambda weight: weight.data.add_(0.1),
+    "all, through NumPy": lambda weight: weight.detach().numpy().fill(1),
+    "other memory": lambda weight: setattr(weight, "data", weight.data * 2),
+}
+
+
+@pytest.mark.parametrize("edit", LARGE_EDITS)
+@pytest.mark.parametrize("is_transposed", [False, True])
+@torch.no_grad()
+def test_a_large_weight_is_not_hashed_and_its_changes_are_seen(edit, is_transposed, monkeypatch, programs):
+    model, x = nn.Sequential(nn.Linear(64, 64)), torch.randn(3, 64)
+    model[0].weight.data = model[0].weight.data.T if is_transposed else model[0].weight.data
+    compiled = on_vulkan(model)
+    compiled(x)
+    with monkeypatch.context() as patch:
+        patch.setattr(watch, "digest_of", None)
+        assert_same(compiled(x), model(x))
+    model[0].weight.mul_(1)
+    compiled(x)
+    assert len(programs) == 1, "writing the same values is no change"
+    LARGE_EDITS[edit](model[0].weight)
+    assert_same(compiled(x), model(x))
+
+
+@torch.no_grad()
+def test_hash_weights_sees_one_element_written_through_data():
+    model, x = nn.Sequential(nn.Linear(64, 64)), torch.randn(3, 64)
+    compiled = on_vulkan(model, options={"hash_weights": True, "fallback": False})
+    compiled(x)
+    model[0].weight.data[0, 1] += 1
+    assert_same(compiled(x), model(x))
+
+
+@torch.no_grad()
+def test_all_graphs_share_one_copy_of_the_weights_and_give_their_reports(programs):
+    class Twice(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x).tanh()
+            torch._dynamo.graph_break()
+            return super().forward(y)
+
+    gc.collect()
+    model, reports, used = Twice(2048, 2048), [], open_device(None).heap_use
+    before = sum(used)
+    compiled = on_vulkan(model, options={"report": reports.append, "check": False, "fallback": False})
+    for rows in (2, 3, 1):
+        assert_same(compiled(x := torch.randn(rows, 2048)), model(x))
+    assert [report.partitions for report in reports] == [1] * 6
+    assert model.weight.nbytes < sum(used) - before < 2 * model.weight.nbytes
+    assert all(value.data is None or value.data.size <= 2048 for one in programs for value in one.graph.values())
 
 
 @torch.no_grad()

@@ -36,7 +36,7 @@ def test_every_truncation_and_every_flipped_byte_is_refused(saved):
 def test_what_is_no_vkp_file(saved, tmp_path):
     content = saved.read_bytes()
     files = {"not a .vkp": b"", "is not a .vkp file": b"PK\3\4" * 50, "extended": content + b"\0"}
-    files["format version 3.*Upgrade vkcore"] = content[:8] + struct.pack("<Q", 2) + content[16:]
+    files["format version 3.*Upgrade vkcore"] = content[:8] + struct.pack("<Q", 3) + content[16:]
     for cause, bad in files.items():
         saved.write_bytes(bad)
         with pytest.raises(VkcoreError, match=cause):

@@ -1,4 +1,8 @@
-"""The backend for `torch.compile(module, backend="vkcore")`. Its `options` are those of `vkcore.compile`."""
+"""The backend for `torch.compile(module, backend="vkcore")`.
+
+Its `options` are those of `vkcore.compile`, `device` and `check` as for `vkcore.load`, and two of its own: `report`, a
+function that is given the report of each graph when it is compiled, and `hash_weights`.
+"""
 
 from __future__ import annotations
 
@@ -8,16 +12,18 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-import xxhash
 
 import vkcore
+from vkcore.dynamo.results import arranged, layout_of
 from vkcore.dynamo.views import example_of, keeping_aliases
+from vkcore.dynamo.watch import WeightWatch
 from vkcore.errors import VkcoreError
-from vkcore.program.arrays import byte_chunks, from_torch
+from vkcore.runtime.loader import Options
+from vkcore.runtime.model import Model, is_checking
 
-_REFREEZES = 3  # after this many changes of the weights, they are sent on every call instead
+_MAX_RECOMPILES = 3  # after this many changes of the weights, they are sent on every call instead
 _FIXED_MODELS_KEPT = 8
-_LOAD_OPTIONS = ("device", "check")
+_OWN_OPTIONS = ("device", "check", "report", "hash_weights")
 
 
 def backend(
@@ -25,6 +31,8 @@ def backend(
 ) -> Callable[..., Any]:
     if rest:
         raise VkcoreError(f"The vkcore backend takes options=, not {', '.join(rest)}=.")
+    if not callable((options or {}).get("report", print)):
+        raise VkcoreError("The option report takes a function, such as print or a list's append.")
     weights = [index for index, item in enumerate(example_inputs) if _is_weight(item)]
     return keeping_aliases(graph, lambda part: _Runner(part, weights, options or {}))
 
@@ -34,19 +42,7 @@ def _is_weight(item: Any) -> bool:
     return isinstance(item, torch.nn.Parameter) or hasattr(item, "_dynamo_static_input_type")
 
 
-class _NoGradient(torch.autograd.Function):
-    """A result that needs a gradient must fail in backward, not quietly contribute none."""
-
-    @staticmethod
-    def forward(context: Any, holder: list[torch.Tensor], anchor: torch.Tensor) -> torch.Tensor:
-        return holder[0]
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> Any:
-        raise VkcoreError("The vkcore backend is for inference, and has no backward pass. Train without it.")
-
-
-class _Frozen(torch.nn.Module):
+class _WithWeights(torch.nn.Module):
     """Dynamo's graph with some inputs as buffers, and with the sizes that it passes read from their tensors."""
 
     def __init__(self, runner: _Runner, args: Sequence[Any]) -> None:
@@ -66,13 +62,13 @@ class _Frozen(torch.nn.Module):
 class _Runner:
     """Runs one of Dynamo's graphs, compiled at its first call.
 
-    Weights are compiled in. PyTorch counts no version for an edit through `.data`, so each call hashes them.
+    Weights are compiled in, and all graphs share one copy of them on the device. A change to one compiles it again.
     """
 
     def __init__(self, graph: torch.fx.GraphModule, weights: Collection[int], options: Mapping[str, Any]) -> None:
         self.graph = graph
-        self._load_options = {name: options[name] for name in _LOAD_OPTIONS if name in options}
-        self._options = {name: item for name, item in options.items() if name not in _LOAD_OPTIONS}
+        self._own_options = {name: options.get(name) for name in _OWN_OPTIONS}
+        self._options = {name: item for name, item in options.items() if name not in _OWN_OPTIONS}
         placeholders = graph.graph.find_nodes(op="placeholder")
         examples = [example_of(node) for node in placeholders]
         self._dynamic = [_dynamic_spec(item) for item in examples]
@@ -89,42 +85,37 @@ class _Runner:
         }
         needed = {index for index, node in enumerate(placeholders) if node.users}
         self._needed = sorted((needed | {index for index, _ in self.sizes.values()}) - self.sizes.keys())
-        self._freeze([index for index in weights if index in needed and not self._dynamic[index]])
-        self._layouts = [_layout(example_of(item)) for item in graph.graph.output_node().args[0]]
+        self._choose_weights([index for index in weights if index in needed and not self._dynamic[index]])
+        self._layouts = [layout_of(example_of(item)) for item in graph.graph.output_node().args[0]]
         switches = graph.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
         self._grad_mode_after = switches[-1].args[0] if switches else None
         self._lock = threading.Lock()
-        self._digest: bytes | None = None
         self._changes = 0
 
-    def _freeze(self, weights: list[int]) -> None:
+    def _choose_weights(self, weights: list[int]) -> None:
         self.weights = weights
+        self._watch: WeightWatch | None = None
         self.passed = [index for index in self._needed if index not in weights]
-        self._general: tuple[Any, vkcore.Model | None] | None = None  # and the sizes that it was traced at
-        self._fixed: OrderedDict[Any, vkcore.Model] = OrderedDict()
+        self._general: tuple[Any, Model | None] | None = (
+            None  # the sizes that it was traced at, and the model for all sizes
+        )
+        self._fixed: OrderedDict[Any, Model] = OrderedDict()
 
     def __call__(self, *args: Any) -> list[Any]:
         with self._lock:
             self._notice_changes(args)
             results = self._run(args)
-        results = [_arranged(result, layout) for result, layout in zip(results, self._layouts, strict=True)]
+        results = [arranged(result, layout) for result, layout in zip(results, self._layouts, strict=True)]
         if self._grad_mode_after is not None:
             torch.set_grad_enabled(self._grad_mode_after)
         return results
 
     def _notice_changes(self, args: Sequence[Any]) -> None:
-        digest = self._hash(args)
-        if self.weights and self._digest not in (None, digest):
+        if self._watch and self._watch.have_changed([args[index] for index in self.weights]):
             self._changes += 1
-            self._freeze(self.weights if self._changes <= _REFREEZES else [])
-        self._digest = digest
-
-    def _hash(self, args: Sequence[Any]) -> bytes:
-        digest = xxhash.xxh3_128()
-        for index in self.weights:
-            for chunk in byte_chunks(from_torch(args[index])):
-                digest.update(chunk.data)
-        return digest.digest()
+            self._choose_weights(self.weights if self._changes <= _MAX_RECOMPILES else [])
+        if self._watch is None:
+            self._watch = WeightWatch([args[index] for index in self.weights], bool(self._own_options["hash_weights"]))
 
     def _run(self, args: Sequence[Any]) -> Sequence[Any]:
         sizes = tuple(item.shape if isinstance(item, torch.Tensor) else repr(item) for item in args)
@@ -150,18 +141,21 @@ class _Runner:
         self._fixed.move_to_end(sizes)
         return self._fixed[sizes](*(args[index] for index in self.passed))
 
-    def _load(self, args: Sequence[Any], dynamic: bool) -> vkcore.Model:
+    def _load(self, args: Sequence[Any], dynamic: bool) -> Model:
         passed = [args[index] for index in self.passed]
         examples = tuple(item.detach().cpu().clone() if isinstance(item, torch.Tensor) else item for item in passed)
         shapes = (tuple(self._dynamic[index] for index in self.passed),) if dynamic and passed else None
-        program = vkcore.compile(_Frozen(self, args), examples, dynamic_shapes=shapes, **self._options)
+        program = vkcore.compile(_WithWeights(self, args), examples, dynamic_shapes=shapes, **self._options)
         written = {target.name for target in program.graph.updates if target.mutable}
         if kept := {index for index in self.weights if f"input{index}" in written}:
             # The module's own buffers must see the writes, so those are inputs after all.
-            self._freeze([index for index in self.weights if index not in kept])
-            self._digest = self._hash(args)
+            self._choose_weights([index for index in self.weights if index not in kept])
+            self._notice_changes(args)
             return self._load(args, dynamic)
-        return vkcore.load(program, **self._load_options)
+        own = self._own_options
+        if own["report"]:
+            own["report"](program.report)
+        return Model(program, Options(own["device"], is_checking(own["check"]), shares_weights=True, owns_program=True))
 
 
 def _dynamic_spec(example: Any) -> Any:
@@ -169,25 +163,3 @@ def _dynamic_spec(example: Any) -> Any:
     if isinstance(example, torch.Tensor):
         return {axis: auto for axis, size in enumerate(example.shape) if isinstance(size, torch.SymInt)} or None
     return auto if isinstance(example, torch.SymInt) else None
-
-
-def _layout(example: Any) -> tuple[list[int], torch.device, bool] | None:
-    """A result's axes from the outermost in memory, its device, and whether it needs a gradient."""
-    if not isinstance(example, torch.Tensor):
-        return None
-    strides = [(size.node.hint if isinstance(size, torch.SymInt) else size) for size in example.stride()]
-    order = list(range(example.ndim))
-    if all(strides):
-        order.sort(key=lambda axis: -strides[axis])
-    return order, example.device, example.requires_grad
-
-
-def _arranged(result: Any, layout: tuple[list[int], torch.device, bool] | None) -> Any:
-    """Laid out as in eager, since the code after a graph break may take views that only that layout allows."""
-    if layout is None:
-        return result
-    order, device, needs_gradient = layout
-    result = torch.as_tensor(result)
-    if order != sorted(order) or device != result.device:
-        result = torch.empty_permuted(result.shape, order, dtype=result.dtype, device=device).copy_(result)
-    return _NoGradient.apply([result], torch.empty(0, requires_grad=True)) if needs_gradient else result

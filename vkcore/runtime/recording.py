@@ -55,7 +55,7 @@ class Recording:
             [(value, shown(tensor)) for value, tensor in tensors.items()]
             for tensors in (staged.inputs, staged.outputs, staged.pointers)
         )
-        self.status = staged.status and shown(staged.status)
+        self.status = shown(staged.status) if staged.status else None
         variants = variants_of(plan, device)
         pipelines = device.pipelines.prepare(variants.values())
         self._pipelines: dict[DispatchTemplate, Pipeline] = {key: pipelines[item] for key, item in variants.items()}

@@ -36,7 +36,7 @@ def written_in_place(model: torch.nn.Module) -> Iterator[None]:
             return result
         # Anything that is returned or assigned may be one of the old buffers, so all are copied before any is written.
         result = pytree.tree_map_only(torch.Tensor, torch.clone, result)
-        for module, name, old, new in [(*entry, new.clone()) for *entry, new in assigned]:
+        for module, name, old, new in [(module, name, old, new.clone()) for module, name, old, new in assigned]:
             if module is model:
                 setattr(module, name, new)
             else:

@@ -37,7 +37,7 @@ def place(spans: Lifetimes, block_size: int, guard: int) -> Placement:
     blocks: list[list[tuple[int, int]]] = []  # the (start, end) of each range in use, in order
     places: dict[Storage, tuple[int, int]] = {}
     sizes: list[int] = []
-    ending = defaultdict(list)
+    ending: dict[int, list[tuple[list[tuple[int, int]], tuple[int, int]]]] = defaultdict(list)  # by last level
     level = 0
     for storage, (first, last) in sorted(spans.items(), key=lambda item: (item[1][0], -item[0].size)):
         while level < first:
