@@ -22,7 +22,7 @@ Run = Callable[[], Any]
 Contender = Callable[[str], tuple[Run, Callable[[bool], str]]]  # prepares a model; gives a call and a closing remark
 
 
-def build(name: str) -> tuple[Any, dict[str, Any]]:
+def build(name: str, batch: int = 1) -> tuple[Any, dict[str, Any]]:
     import torch
     import transformers as hf
 
@@ -30,7 +30,8 @@ def build(name: str) -> tuple[Any, dict[str, Any]]:
     torch.set_num_threads(min(4, torch.get_num_threads()))
     torch.set_grad_enabled(False)
     if name == "bert-base":
-        inputs = {"input_ids": torch.randint(30_000, (1, 128)), "attention_mask": torch.ones(1, 128, dtype=torch.int64)}
+        ids = torch.randint(30_000, (batch, 128))
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         return hf.BertModel(hf.BertConfig()).eval(), inputs
     if name == "vit-base":
         model = hf.ViTForImageClassification(hf.ViTConfig(num_labels=1000))
@@ -39,7 +40,7 @@ def build(name: str) -> tuple[Any, dict[str, Any]]:
         for layer in model.modules():
             if isinstance(layer, torch.nn.BatchNorm2d):  # or activations grow past the range of halves
                 layer.weight.uniform_(0.5, 1.0), layer.bias.normal_(std=0.1)
-    return model.eval(), {"pixel_values": torch.randn(1, 3, 224, 224)}
+    return model.eval(), {"pixel_values": torch.randn(batch, 3, 224, 224)}
 
 
 def with_vkcore(name: str) -> tuple[Run, Callable[[bool], str]]:

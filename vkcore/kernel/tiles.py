@@ -1,11 +1,13 @@
 """Chooses the tiles of a matrix product, and gives the arguments of tiles.glsl or tiles_matrix.glsl."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 from vkcore.kernel import tuning
 from vkcore.kernel.call import Call
 from vkcore.kernel.dispatch import Part
 from vkcore.kernel.dispatcher import COUNTERS
+from vkcore.kernel.features import Features
 from vkcore.kernel.tuning import TileShape
 
 
@@ -27,9 +29,11 @@ def _shared_bytes(shape: TileShape) -> int:
     return (shape.rows + shape.cols) * (shape.depth + 8) * 2 + 16
 
 
-def _matrix_shape(call: Call, rows: int, cols: int, depth: int, batch: int) -> tuple[TileShape, int]:
+@lru_cache(maxsize=1024)
+def _matrix_shape(
+    features: Features, tuned: tuning.Tiles, rows: int, cols: int, depth: int, batch: int
+) -> tuple[TileShape, int]:
     """The tile that should be fastest, and how many workgroups should share the depth of each."""
-    features, tuned = call.features, call.features.tuning.tiles
     shapes, costs = list(tuned.shapes), tuned.costs
     if features.matrix_size == 8:
         shapes = [
@@ -64,7 +68,9 @@ def tile(call: Call, rows: int, cols: int, depth: int, *, batch: int = 1, matrix
     Set `matrix_units` if the shader includes tiles_matrix.glsl rather than tiles.glsl.
     """
     if matrix_units:
-        shape, splits = _matrix_shape(call, rows, cols, depth, batch)
+        # Every tile's rows are a multiple of 16, so rounding up changes no choice, and lets nearby sizes share one.
+        features = call.features
+        shape, splits = _matrix_shape(features, features.tuning.tiles, _ceil(rows, 16) * 16, cols, depth, batch)
         workgroup = shape.subgroup_rows * shape.subgroup_cols * call.features.subgroup_size
         constants = {f"TILE_{name.upper()}": size for name, size in shape._asdict().items()}
         constants |= {"MATRIX": call.features.matrix_size, "TILE_RAGGED": depth % shape.depth != 0}
