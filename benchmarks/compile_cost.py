@@ -1,6 +1,9 @@
-"""Wall time and peak host memory of loading, compiling at int4 and saving a language model, imports included.
+"""Time and peak host memory of loading a language model, compiling it at int4 and saving it, imports included.
 
 python benchmarks/compile_cost.py [MODEL]
+
+MODEL is a hub name, a folder, or one of the shapes in llama_shapes.py, which gets random weights. Afterwards the same
+module is exported with nothing but `torch.export.export`, to show what compiling costs beside that.
 """
 
 import resource
@@ -8,22 +11,67 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
+from unittest import mock
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.stages: dict[str, tuple[float, float]] = {}  # seconds on the clock, and of CPU time
+        self._stage, self._start = "importing", (time.perf_counter(), time.process_time())
+
+    def begin(self, stage: str) -> None:
+        now, (wall, cpu) = (time.perf_counter(), time.process_time()), self.stages.get(self._stage, (0, 0))
+        self.stages[self._stage] = wall + now[0] - self._start[0], cpu + now[1] - self._start[1]
+        self._stage, self._start = stage, now
+
+    def total(self, *left_out: str) -> tuple[float, float]:
+        walls, cpus = zip(*(times for stage, times in self.stages.items() if stage not in left_out), strict=True)
+        return sum(walls), sum(cpus)
+
+
+def load_model(name: str) -> Any:
+    from llama_shapes import SHAPES, random_llama
+    from transformers import AutoModelForCausalLM
+
+    if name not in SHAPES:
+        return AutoModelForCausalLM.from_pretrained(name, dtype="auto").eval()
+    model = random_llama(SHAPES[name])
+    for weight in model.parameters():
+        weight.data = weight.data.clone()  # as in a checkpoint, each weight takes memory of its own
+    return model
 
 
 def main() -> None:
-    start = time.perf_counter()
-    from transformers import AutoModelForCausalLM
+    watch = Stopwatch()
+    import torch
     from vk_llm.export import compile_decoder
 
-    name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model = AutoModelForCausalLM.from_pretrained(name, dtype="auto").eval()
+    watch.begin("loading")
+    model = load_model(sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct")
     checkpoint = sum(weight.nbytes for weight in model.parameters())
+    watch.begin("preparing")
+    with mock.patch("torch.export.export", wraps=torch.export.export) as export:
+        program = compile_decoder(model, context=4096, quantize="int4", precision="fp16", progress=watch.begin)
+    watch.begin("saving")
     with tempfile.TemporaryDirectory() as folder:
-        compile_decoder(model, context=4096, quantize="int4", precision="fp16").save(Path(folder, "model.vkp"))
+        program.save(Path(folder, "model.vkp"))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(
-        f"{time.perf_counter() - start:.0f} s; peak {peak:,.0f} MiB for a checkpoint of {checkpoint / 2**20:,.0f} MiB"
-    )
+
+    watch.begin("bare export")
+    # Compiling may export smaller modules too, so take the call with the most weights.
+    call = max(export.call_args_list, key=lambda call: sum(weight.numel() for weight in call.args[0].parameters()))
+    with torch.no_grad():
+        torch.export.export(*call.args, **call.kwargs)
+    watch.begin("done")
+
+    bare, compiling = watch.stages["bare export"], watch.total("importing", "loading", "saving", "bare export")
+    rows = {**watch.stages, "all but bare export": watch.total("bare export"), "compile_decoder": compiling}
+    print(f"{'':24}{'seconds':>8}{'of CPU':>8}")
+    for name, (wall, cpu) in rows.items():
+        print(f"{name:24}{wall:8.1f}{cpu:8.1f}")
+    print(f"{'over bare export':24}{compiling[0] / bare[0]:8.2f}{compiling[1] / bare[1]:8.2f}")
+    print(f"peak {peak:,.0f} MiB for a checkpoint of {checkpoint / 2**20:,.0f} MiB")
 
 
 if __name__ == "__main__":

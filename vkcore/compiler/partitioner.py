@@ -3,7 +3,7 @@
 import heapq
 
 from vkcore.errors import VkcoreError
-from vkcore.program import aten
+from vkcore.program import aten, scalars
 from vkcore.program.graph import Graph, Node
 from vkcore.program.report import describe
 from vkcore.records import OpImpl
@@ -20,11 +20,15 @@ def partition(graph: Graph, registry: Registry) -> None:
 def _place(node: Node, registry: Registry) -> None:
     impl, node.plugin, node.reason = registry.choose_for_compile(node)
     node.place = "cpu" if impl is None else "gpu" if isinstance(impl, OpImpl) else "host"
-    if impl is None and not node.op.startswith("sym."):
+    if impl is None and node.op.startswith("sym."):
+        if objection := scalars.objection(node):
+            raise VkcoreError(f"{describe(node)} cannot run: {objection}. Compute it with tensors, or fix that size.")
+    elif impl is None:
         op = aten.lookup(node.op)
         objection = "PyTorch has no such op" if op is None or node.norm or node.epilogue else aten.impurity(op)
         if objection:
             raise VkcoreError(f"{describe(node)} cannot run on the GPU ({node.reason}), nor in PyTorch ({objection}).")
+        node.reason = aten.with_import_advice(node.reason, op)
 
 
 def _gather_gpu_work(nodes: list[Node]) -> list[Node]:

@@ -90,14 +90,16 @@ class Pipeline:
         return program
 
     def _capture(self, name: str, call: MethodCall) -> tuple[CompiledMethod, Sizes]:
-        self.progress("tracing")
         example = call.example
         with (
             written_in_place(call.module)
             if hasattr(call.module, "_buffers") and not hasattr(call.module, "_c")
             else nullcontext()
         ):
-            traced = trace(call.module, example.args, example.kwargs, example.dynamic_shapes, self.registry)
+            traced = trace(
+                call.module, example.args, example.kwargs, example.dynamic_shapes, self.registry, self.progress
+            )
+        self.advice = self.advice or traced.advice
         graph, signature, sizes = import_program(traced)
         for note in traced.notes + add_guards(graph, traced, signature, sizes):
             self.context.note(note)

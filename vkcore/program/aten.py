@@ -1,6 +1,10 @@
 """Calls PyTorch's ops with a node's arguments. Importing this module imports torch."""
 
+import importlib
+import re
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,9 +17,12 @@ _PLACEMENT_ARGS = {"device", "layout", "pin_memory", "memory_format", "generator
 
 
 def lookup(name: str) -> Any:
-    """The op overload with this name, or None. Nothing is imported."""
+    """The op overload with this name, or None. The name may come from a file, so it never chooses what is imported."""
     try:
         namespace, packet, overload = name.split(".")
+        if namespace == "torch_nn":
+            with suppress(ImportError):  # PyTorch defines these ops only when they are first used
+                importlib.import_module("torch.nn.modules.linear_cross_entropy")
         op = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
     except (AttributeError, ValueError, RuntimeError, TypeError):
         return None
@@ -29,7 +36,7 @@ def parameters(op: Any) -> list[Any]:
 
 
 def impurity(op: Any) -> str | None:
-    """Why a program may not hold `op`: files are not trusted, so it may only compute on its arguments."""
+    """Why a program may not hold `op`, if so. Files are not trusted, so an op may only compute on its arguments."""
     schema = op._schema
     if schema.is_mutable:
         return "it changes its arguments"
@@ -54,14 +61,42 @@ def _is_torchs_own(op: Any) -> bool:
     definition = torch._library.custom_ops.OPDEFS.get(op._schema.name)
     if definition is not None:
         return str(definition._init_fn.__module__).partition(".")[0] == "torch"
-    registered = next(
-        (line for line in torch._C._dispatch_dump(op.name()).splitlines() if line.startswith("debug:")), ""
-    )
     return (
         op.name() not in torch.library._defs
-        or torch.__path__[0] in registered
+        or torch.__path__[0] in _registration(op)
         or op.namespace.startswith(("_", "c10d"))
     )
+
+
+def _registration(op: Any) -> str:
+    """PyTorch's note of the file and line that defined `op`."""
+    return next((line for line in torch._C._dispatch_dump(op.name()).splitlines() if line.startswith("debug:")), "")
+
+
+def defining_module(op: Any) -> str | None:
+    """The name of the Python module that defined a custom op, if that is known."""
+    if definition := torch._library.custom_ops.OPDEFS.get(op._schema.name):
+        return getattr(definition._init_fn, "__module__", None)
+    path = _registration(op).partition("registered at ")[2].rpartition(":")[0]
+    modules = [(name, vars(module)) for name, module in list(sys.modules.items()) if hasattr(module, "__dict__")]
+    return next((name for name, contents in modules if contents.get("__file__") == path), None)
+
+
+def with_import_advice(reason: str, op: Any) -> str:
+    """Adds what a new process must import to the reason why `op` runs in PyTorch. A file keeps that reason."""
+    if is_built_in(op):
+        return reason
+    module = defining_module(op)
+    return reason + (
+        "; define it before loading" if module in (None, "__main__") else f"; import {module} before loading"
+    )
+
+
+def cure_for_missing(reason: str) -> str:
+    """What to do about an op that this process lacks, given the reason that `with_import_advice` made."""
+    if advice := re.search(r"; import ([\w.]+) before loading$", reason):
+        return f"Import the module that defines it before loading: import {advice[1]}."
+    return "Import the module that defines it, or upgrade torch."
 
 
 def is_built_in(op: Any) -> bool:
@@ -96,7 +131,7 @@ class Settings(NamedTuple):
 
 
 def run(op: Any, args: Sequence[Any]) -> list[Any]:
-    """Arrays and scalars in, a flat list of them out."""
+    """Calls `op` with arrays and scalars, and returns a flat list of them."""
 
     def convert(arg: Any) -> Any:
         if isinstance(arg, tuple):

@@ -1,4 +1,4 @@
-"""What `forward` does to a module's attributes while it is traced: undoing it, and finding state that export misses."""
+"""Undoes what `forward` does to a module's attributes while it is traced, and finds state that export misses."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from vkcore.compiler.capture.exported import inputs_of, stored_tensors
 from vkcore.errors import VkcoreError
 
 _REGISTERED = ("_modules", "_parameters", "_buffers")
@@ -59,18 +60,18 @@ def _attributes(item: Any) -> Iterator[tuple[str, Any]]:
             yield name, part
 
 
-@contextmanager
-def restored(model: torch.nn.Module) -> Iterator[None]:
-    """Whatever `forward` stores while it is traced would be a tensor with no data."""
-    containers = [item for _, item in _walk(model) if isinstance(item, dict | list | set | deque)]
-    for module in model.modules():
-        containers += [part for part in vars(module).values() if isinstance(part, dict | set)]
-    saved = [(container, _parts(container)) for container in containers]
-    try:
-        yield
-    finally:
-        for container, parts in saved:
-            if list(map(id, _parts(container))) != list(map(id, parts)):
+class Snapshot:
+    """The present contents of every dict, list and set that a model holds, its attributes among them."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        containers = [item for _, item in _walk(model) if isinstance(item, dict | list | set | deque)]
+        for module in model.modules():
+            containers += [part for part in vars(module).values() if isinstance(part, dict | set)]
+        self._saved = [(container, _parts(container) if container else []) for container in containers]
+
+    def restore(self) -> None:
+        for container, parts in self._saved:
+            if (container or parts) and list(map(id, _parts(container))) != list(map(id, parts)):
                 container.clear()
                 if isinstance(container, dict):
                     for key, part in zip(parts[::2], parts[1::2], strict=True):
@@ -81,8 +82,23 @@ def restored(model: torch.nn.Module) -> Iterator[None]:
                     container.extend(parts)
 
 
+@contextmanager
+def restored(model: torch.nn.Module) -> Iterator[None]:
+    """Takes back what `forward` stores in the model while it is traced, since those tensors have no data."""
+    snapshot = Snapshot(model)
+    try:
+        yield
+    finally:
+        snapshot.restore()
+
+
 def _parts(container: Any) -> list[Any]:
     return list(chain.from_iterable(dict.items(container)) if isinstance(container, dict) else container)
+
+
+def held_values(model: torch.nn.Module) -> dict[str, Any]:
+    """The tensors, numbers and strings that the model holds, by path."""
+    return {path: item for path, item in _walk(model) if isinstance(item, (torch.Tensor, *_PLAIN))}
 
 
 def held_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -91,15 +107,12 @@ def held_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 @contextmanager
 def assignments(model: torch.nn.Module) -> Iterator[dict[str, Any]]:
-    """By path, what `forward` left in place of another tensor or value. Export hides that once it returns."""
+    """Collects, by path, each tensor or value that `forward` replaces. Export undoes that before it returns."""
     before: dict[str, Any] = {}
     changes: dict[str, Any] = {}
 
-    def leaves() -> dict[str, Any]:
-        return {path: item for path, item in _walk(model) if isinstance(item, (torch.Tensor, *_PLAIN))}
-
     def compare(*_: Any) -> None:
-        after = leaves()
+        after = held_values(model)
         for name, buffer in model._buffers.items():
             # Export would write such a buffer's value over one of the inputs.
             if buffer is not None and before.get(f"self.{name}") is None:
@@ -110,7 +123,7 @@ def assignments(model: torch.nn.Module) -> Iterator[dict[str, Any]]:
                 changes[path] = new
 
     with (
-        model.register_forward_pre_hook(lambda *_: before.update(leaves()), prepend=True),
+        model.register_forward_pre_hook(lambda *_: before.update(held_values(model)), prepend=True),
         model.register_forward_hook(compare),
     ):
         yield changes
@@ -121,11 +134,10 @@ def missed_state(
 ) -> tuple[list[tuple[torch.nn.Module, str]], list[str]]:
     """The plain attributes that carry a tensor from call to call, and the paths of other values that may do so.
 
-    Export takes both for constants. The former can be made buffers.
+    Export takes both kinds for constants. The caller can make buffers of the first kind.
     """
     tensors = held_tensors(model)
-    stored = {**exported.constants, **exported.state_dict}
-    inputs = zip(exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True)
+    stored, inputs = stored_tensors(exported), inputs_of(exported)
     used = [stored.get(spec.target) for node, spec in inputs if node.users and spec.kind != InputKind.PARAMETER]
     read = set(map(_place, filter(_is_dense, used)))
     modules = {f"self.{name}".rstrip("."): module for name, module in model.named_modules(remove_duplicate=False)}

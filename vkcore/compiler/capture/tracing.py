@@ -2,38 +2,42 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import gc
 import inspect
+import logging
+import os
 import re
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from itertools import combinations
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
-from vkcore.compiler.capture import attributes, branches
+from vkcore.compiler.capture import assumptions, attributes, exported, functional, library_ops
 from vkcore.compiler.capture.decompositions import table_for
-from vkcore.errors import VkcoreError, first_line
+from vkcore.compiler.capture.explanations import SHAPES_EXAMPLE, explained, quietly, users_line
+from vkcore.compiler.capture.observer import Observer
+from vkcore.compiler.capture.repeated_calls import RepeatedCalls
+from vkcore.errors import VkcoreError
 from vkcore.registry.registry import Registry
 
 _NAMES_SHOWN = 4
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
 class Traced:
-    program: ExportedProgram
-    positions: list[str] | None  # the names of forward's positional parameters, if known
-    exact_bounds: bool  # every lower bound is the user's own, not export's guess of 2
-    branches: branches.Branches
-    notes: list[str]  # for the report
+    program: ExportedProgram  # functional and decomposed, once `trace` has returned
+    original: ExportedProgram  # as export gave it
+    positions: list[str] | None = None  # the names of forward's positional parameters, if known
+    exact_bounds: bool = False  # True if every lower bound is the user's own, and none is export's guess of 2
+    asked: assumptions.Assumptions = dataclasses.field(default_factory=dict)  # what the Python learned about sizes
+    harmless: Sequence[dict[assumptions.Question, Any]] = ()  # other answers with which it does exactly the same
+    notes: list[str] = dataclasses.field(default_factory=list)  # for the report
+    advice: str = ""  # a likely cure, for the refusal of a program that needs the CPU
     stored_guards: Sequence[Any] = ()
     module: torch.nn.Module | None = None
     examples: Sequence[Any] = ()  # the module's arguments, flattened
@@ -41,10 +45,9 @@ class Traced:
 
 @contextmanager
 def _without_overheads() -> Iterator[None]:
-    """Tracing makes millions of long-lived objects, and a stack trace for each node that nothing here reads."""
+    """Tracing makes millions of long-lived objects to collect, and a stack trace for each node that nothing reads."""
     was_collecting = gc.isenabled()
-    # Older versions of torch have no such setting.
-    config: Any = getattr(torch.fx, "config", None)
+    config: Any = getattr(torch.fx, "config", None)  # older versions of torch have no such setting
     usual = getattr(config, "do_not_emit_stack_traces", None)
     try:
         gc.disable()
@@ -60,59 +63,130 @@ def _without_overheads() -> Iterator[None]:
 
 @_without_overheads()
 def trace(
-    model: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any, registry: Registry
+    model: Any,
+    args: Sequence[Any] | None,
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    registry: Registry,
+    progress: Callable[[str], object] | None = None,
 ) -> Traced:
+    """`progress` is called with the name of each stage as it begins."""
+    announce = progress or (lambda _: None)
     if isinstance(model, ExportedProgram):
         if args or kwargs or dynamic_shapes is not None:
             raise VkcoreError(
                 "An ExportedProgram has its inputs and shapes already: pass no args, kwargs or dynamic_shapes."
             )
-        _refuse_merged_inputs(model)
-        traced = Traced(model, None, False, {}, [], branches.stored_guards(model))
+        exported.refuse_merged_inputs(model)
+        traced = Traced(model, model, stored_guards=assumptions.stored_guards(model))
     elif isinstance(model, torch.jit.ScriptModule):
         raise VkcoreError("torch.export cannot trace TorchScript. Pass the nn.Module that it was made from.")
     elif isinstance(model, torch.nn.Module):
         if not isinstance(args, tuple | list) and (args is not None or kwargs is None):
             raise VkcoreError("args must be a tuple of example inputs, such as (x,).")
-        with _failing_as("torch.export could not trace the model"), torch.no_grad():
-            traced = _export(model, tuple(args or ()), dict(kwargs or {}), dynamic_shapes)
+        if isinstance(dynamic_shapes, bool | int | str | torch.export.Dim | type(torch.export.Dim.AUTO)):
+            raise VkcoreError(
+                f"dynamic_shapes at {users_line()} is {dynamic_shapes!r}, but it must say which axes of which inputs "
+                f"are dynamic. {SHAPES_EXAMPLE}"
+            )
+        announce("tracing")
+        with torch.no_grad():
+            traced = _trace_module(model, tuple(args or ()), dict(kwargs or {}), dynamic_shapes)
     else:
         raise VkcoreError(f"compile takes an nn.Module or an ExportedProgram, not a {type(model).__name__}.")
-    traced.branches |= branches.squeezes(traced.program)
-    with _failing_as("PyTorch could not decompose the exported program"), torch.no_grad():
-        exported = _constants_as_buffers(traced.program)
-        try:
-            traced.program = exported.run_decompositions(dict(table_for(registry)))
-        except Exception as error:
-            # How PyTorch fails on a write to one of two inputs that overlap.
-            if "expected compiled_fn" in str(error) and (names := _overlapping(exported)):
-                raise VkcoreError(
-                    f"{names} share memory, and the model writes to such a tensor. Give each its own, with clone()."
-                ) from error
-            raise
+    traced.asked = assumptions.of_squeezes(traced.original) | traced.asked
+    announce("decomposing")
+    with explained("PyTorch could not decompose the exported program"), quietly(), torch.no_grad():
+        traced.program = _decompose(exported.constants_as_buffers(traced.original), registry)
     return traced
 
 
-def _export(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any) -> Traced:
-    if isinstance(shapes, torch.export.ShapesCollection):  # it knows tensors by identity, which may change below
-        shapes = shapes.dynamic_shapes(model, args, kwargs)
-    args, kwargs = _distinct((args, kwargs), model)
-    with attributes.restored(model), attributes.assignments(model) as changes, branches.recorded() as taken:
-        exported = torch.export.export(model, args, kwargs, dynamic_shapes=shapes)
-    carried, frozen = attributes.missed_state(model, exported, changes)
+def _reuses_work() -> bool:
+    return os.environ.get("VKCORE_PLAIN_TRACING", "0") in ("", "0")
+
+
+def _decompose(program: ExportedProgram, registry: Registry) -> ExportedProgram:
+    table = table_for(registry) | library_ops.decompositions_for(program, registry.impls)
+    if _reuses_work():
+        try:
+            return functional.decompose(program, table)
+        except Exception as error:  # PyTorch's own method either copes or gives the error to report
+            _log.debug("Decomposing every call, because: %r", error)
+    try:
+        return program.run_decompositions(table)
+    except Exception as error:
+        # This is how PyTorch fails on a write to one of two inputs that overlap.
+        if "expected compiled_fn" in str(error) and (names := next(exported.sharing_memory(program), None)):
+            raise VkcoreError(
+                f"{' and '.join(names)} share memory, and the model writes to such a tensor. "
+                "Give each its own, with clone()."
+            ) from error
+        raise
+
+
+def _trace_module(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any) -> Traced:
+    with explained("torch.export could not trace the model"):
+        if isinstance(shapes, torch.export.ShapesCollection):  # it knows tensors by identity, which may change below
+            shapes = shapes.dynamic_shapes(model, args, kwargs)
+        args, kwargs = _distinct((args, kwargs), model)
+    traced, changes = _export(model, args, kwargs, shapes, _reuses_work())
+    carried, frozen = attributes.missed_state(model, traced.original, changes)
     if carried:
         with attributes.restored(model):
             for module, name in carried:
                 module.register_buffer(name, vars(module).pop(name), persistent=False)
-            return _export(model, args, kwargs, shapes)
+            return _trace_module(model, args, kwargs, shapes)
     parameters = inspect.signature(model.forward).parameters.values()
-    positions = [item.name for item in parameters if item.kind in (item.POSITIONAL_ONLY, item.POSITIONAL_OR_KEYWORD)]
-    exact_bounds = all(spec is None or isinstance(spec, int | torch.export.Dim) for spec in pytree.tree_leaves(shapes))
-    notes = []
+    traced.positions = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    specs = pytree.tree_leaves(shapes)
+    traced.exact_bounds = all(spec is None or isinstance(spec, int | torch.export.Dim) for spec in specs)
+    traced.module, traced.examples = model, pytree.tree_leaves((args, kwargs))
     if frozen:
         names = ", ".join(frozen[:_NAMES_SHOWN]) + (" and more" if frozen[_NAMES_SHOWN:] else "")
-        notes.append(f"forward assigns {names}. Every call starts from the present values: keep state in buffers.")
-    return Traced(exported, positions, exact_bounds, taken, notes, (), model, pytree.tree_leaves((args, kwargs)))
+        traced.notes.append(
+            f"forward assigns {names}. Every call starts from the present values: keep state in buffers."
+        )
+    return traced
+
+
+def _export(
+    model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any, reuse: bool
+) -> tuple[Traced, dict[str, Any]]:
+    """Returns the trace, and the attributes that `forward` replaced."""
+    repeats = RepeatedCalls() if reuse else None
+    try:
+        with attributes.restored(model), attributes.assignments(model) as changes, assumptions.recorded() as asked:
+            observer = Observer(model, asked, _smallest_size(shapes))
+            with (
+                explained("torch.export could not trace the model", lambda: observer.guards),
+                quietly() as complaints,
+                observer.installed(),
+                repeats.installed() if repeats else nullcontext(),
+            ):
+                program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes)
+    except VkcoreError as error:
+        if repeats is None or error.__cause__ is None:
+            raise
+        _log.debug("Tracing every call, because: %r", error.__cause__)
+        program = None
+    if program is None or (repeats and repeats.may_have_misled(observer.names)):
+        return _export(model, args, kwargs, shapes, reuse=False)
+    traced = Traced(program, program, asked=asked, harmless=observer.harmless)
+    for name in re.findall(r"dimension (.+?) 0/1 specialized", "\n".join(complaints)):
+        traced.notes.append(f"{name} is 0 or 1 in the example, so it is fixed. To keep it dynamic, make it at least 2.")
+    if observer.training_call:
+        traced.advice = (
+            f"The model calls {observer.training_call} as in training. If that is not meant, call the model's eval() "
+            "before compiling."
+        )
+        traced.notes.append(traced.advice)
+    return traced, changes
+
+
+def _smallest_size(shapes: Any) -> int:
+    """No dynamic size can be below this."""
+    dims = [spec for spec in pytree.tree_leaves(shapes) if spec is not None and not isinstance(spec, int)]
+    return min((getattr(getattr(dim, "root", dim), "min", None) or 0 for dim in dims), default=0)
 
 
 def _distinct(examples: Any, model: torch.nn.Module) -> Any:
@@ -127,81 +201,3 @@ def _distinct(examples: Any, model: torch.nn.Module) -> Any:
     for index in repeated:
         leaves[index] = leaves[index].clone()
     return pytree.tree_unflatten(leaves, nesting) if repeated else examples
-
-
-def _refuse_merged_inputs(exported: ExportedProgram) -> None:
-    inputs = zip(exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True)
-    nodes = [node for node, spec in inputs if spec.kind == InputKind.USER_INPUT]
-    examples = zip(nodes, pytree.tree_leaves(exported.example_inputs), strict=False)
-    for (one, x), (other, y) in combinations(examples, 2):
-        if x is y and isinstance(x, torch.Tensor) and bool(one.users) != bool(other.users):
-            raise VkcoreError(
-                f"The program was exported with one tensor as both {one.name} and {other.name}, so it reads only one "
-                "of them. Export it with a tensor for each."
-            )
-
-
-def _overlapping(exported: ExportedProgram) -> str:
-    """The names of the first two inputs, buffers or constants that lie in one storage."""
-    owners: dict[StorageWeakRef, str] = {}
-    stored = {**exported.constants, **exported.state_dict}
-    for node, spec in zip(
-        exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True
-    ):
-        tensor, name = stored.get(spec.target, node.meta.get("val")), spec.target or node.name
-        if (
-            isinstance(tensor, torch.Tensor)
-            and (first := owners.setdefault(StorageWeakRef(tensor.untyped_storage()), name)) != name
-        ):
-            return f"{first} and {name}"
-    return ""
-
-
-@contextmanager
-def _failing_as(what: str) -> Iterator[None]:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)  # PyTorch warning about its own internals
-            warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")  # dealt with here
-            yield
-    except VkcoreError:
-        raise
-    except Exception as error:
-        raise VkcoreError(f"{what}: {_cause(error)}") from error
-
-
-def _cause(error: Exception) -> str:
-    """Export's word on dynamic sizes starts with advice on logging; what is wrong follows, as a list."""
-    items = re.findall(r"^ +- (.+)", str(error), re.MULTILINE)
-    return " ".join(items) if items and str(error).startswith("Constraints violated") else first_line(error)
-
-
-def _constants_as_buffers(exported: ExportedProgram) -> ExportedProgram:
-    """A copy in which constants can be mutated.
-
-    Non-strict export lifts a buffer that is reached through a plain attribute twice: as an unused buffer, and as a
-    constant. PyTorch functionalizes neither a mutated constant nor two inputs that share their memory.
-    """
-    specs = exported.graph_signature.input_specs
-    if not any(spec.kind == InputKind.CONSTANT_TENSOR for spec in specs):
-        return exported
-    clone = copy.copy(exported)
-    clone._state_dict, clone._constants = dict(exported.state_dict), dict(exported.constants)
-    placeholders = exported.graph.find_nodes(op="placeholder")
-    mutated = exported.graph_signature.buffers_to_mutate.values()
-    for node, spec in zip(placeholders, specs, strict=True):
-        if spec.kind in (InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
-            home = clone._state_dict if spec.target in clone._state_dict else clone._constants
-            is_used = node.users or spec.target in mutated
-            if not is_used:
-                home[spec.target] = torch.empty_like(home[spec.target])
-            elif home[spec.target].requires_grad:
-                home[spec.target] = home[spec.target].detach()
-    specs = [
-        dataclasses.replace(spec, kind=InputKind.BUFFER, persistent=False)
-        if spec.kind == InputKind.CONSTANT_TENSOR
-        else spec
-        for spec in specs
-    ]
-    clone._graph_signature = dataclasses.replace(exported.graph_signature, input_specs=specs)
-    return clone

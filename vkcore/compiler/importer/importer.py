@@ -1,17 +1,20 @@
-"""An exported program as a Graph."""
+"""Turns an exported program of functional ATen ops into a Graph."""
 
 from __future__ import annotations
 
 import operator
+from functools import cache, reduce
 from typing import Any
 
-import numpy as np
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
+from vkcore.compiler.capture.exported import inputs_of, stored_tensors
+from vkcore.compiler.capture.symbolic import derived_size
 from vkcore.compiler.capture.tracing import Traced
 from vkcore.compiler.importer import control_flow, strides
+from vkcore.compiler.importer.builder import Builder, attribute_of
 from vkcore.compiler.importer.signatures import make_signature
 from vkcore.compiler.importer.sizes import Sizes
 from vkcore.errors import VkcoreError
@@ -21,7 +24,6 @@ from vkcore.program.dtypes import NUMPY
 from vkcore.program.graph import Graph, Node, Value
 from vkcore.program.signature import Signature
 
-_SCALARS = {"bool": (bool, torch.SymBool), "int": (int, torch.SymInt), "float": (float, torch.SymFloat)}
 _SIZE_QUERIES = (
     "aten.sym_size.int",
     "aten.sym_numel.default",
@@ -38,52 +40,63 @@ def import_program(traced: Traced) -> tuple[Graph, Signature, Sizes]:
 
 def schema_args(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """A call's arguments as a Node holds them: in schema order, with defaults filled in."""
-    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    names, kept = _parameters(op)
+    given = dict(zip(names, args, strict=False)) | kwargs
     if given.get("layout") not in (None, torch.strided):
         raise VkcoreError(f"{op} makes a {given['layout']} tensor. Only dense tensors are supported.")
     result = []
-    for parameter in aten.parameters(op):
-        arg = given.get(parameter.name, parameter.default_value)
-        if "ScalarType" in str(parameter.real_type) and type(arg) is int:
+    for name, default, is_dtype, length in kept:
+        arg = given.get(name, default)
+        if is_dtype and type(arg) is int:
             arg = torch.ops.aten.empty.memory_format([0], dtype=arg).dtype  # schemas give defaults as numbers
-        if parameter.N and isinstance(arg, int | float):  # int[2] may be given as one int
-            arg = [arg] * parameter.N
+        if length and isinstance(arg, int | float):  # int[2] may be given as one int
+            arg = [arg] * length
         result.append(dtype_name(arg) if isinstance(arg, torch.dtype) else arg)
     return result
 
 
-def _attribute(node: Any) -> Any:
-    return operator.attrgetter(node.target)(node.graph.owning_module)
+@cache
+def _parameters(op: Any) -> tuple[list[str], list[tuple[str, Any, bool, int | None]]]:
+    """The names of all of an op's parameters, and what `schema_args` needs to know of those that a Node holds."""
+    kept = [
+        (item.name, item.default_value, "ScalarType" in str(item.real_type), item.N) for item in aten.parameters(op)
+    ]
+    return [item.name for item in op._schema.arguments], kept
 
 
-class Importer:
+_name_of = cache(str)
+
+
+def _results(op: Any, example: Any) -> list[Any]:
+    return pytree.tree_leaves(example) if op._schema.returns else []
+
+
+class Importer(Builder):
     def __init__(self, traced: Traced) -> None:
+        super().__init__(traced.program.range_constraints)
         self.traced, self.exported = traced, traced.program
-        self.graph = Graph()
-        self.sizes = Sizes(self.graph, self.exported.range_constraints)
-        self.env: dict[Any, Any] = {}
-        self.targets: dict[str, Value] = {}  # what a mutation may name: a buffer's path, or an input's name
-        self.shared: dict[Any, Value] = {}
+        self.stored = stored_tensors(traced.program)
+        self.targets: dict[str, Value] = {}  # what a write may name: a buffer's path, or an input's name
+        self.shared: dict[Any, Value] = {}  # so that tied weights become one constant
 
     def run(self) -> Signature:
         nodes = list(self.exported.graph.nodes)
-        placeholders = [node for node in nodes if node.op == "placeholder"]
         specs = self.exported.graph_signature
         mutated = {spec.target for spec in specs.output_specs if spec.kind != OutputKind.USER_OUTPUT}
         leaves = []
-        for node, spec in zip(placeholders, specs.input_specs, strict=True):
+        for node, spec in inputs_of(self.exported):
             if spec.kind == InputKind.USER_INPUT:
                 leaves.append((self.user_input(node, spec), node.meta.get("val")))
             elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
-                self.env[node] = self.targets[spec.target] = self.constant(spec.target, spec.target in mutated)
+                self.imported[node] = self.targets[spec.target] = self.constant(spec.target, spec.target in mutated)
             elif spec.kind == InputKind.TOKEN:
-                self.env[node] = None
+                self.imported[node] = None
             else:
                 raise VkcoreError(f"The model holds a {spec.kind.name.lower()} ({node.name}), which is not supported.")
         finish_signature = make_signature(self.traced, leaves, self.graph, self.sizes)
         for node in nodes:
             if node.op == "call_function":
-                self.env[node] = self.call(node)
+                self.imported[node] = self.call(node)
         results = []
         for item, spec in zip(nodes[-1].args[0], specs.output_specs, strict=True):
             if spec.kind == OutputKind.USER_OUTPUT:
@@ -102,11 +115,11 @@ class Importer:
         else:
             item = getattr(spec.arg, "value", example)
             item = dtype_name(item) if isinstance(item, torch.dtype) else item
-        self.env[node] = item
+        self.imported[node] = item
         return item
 
     def constant(self, name: str, mutable: bool) -> Value:
-        tensor = self.exported.state_dict[name] if name in self.exported.state_dict else self.exported.constants[name]
+        tensor = self.stored[name]
         if tensor.is_meta or tensor.layout != torch.strided or dtype_name(tensor.dtype) not in NUMPY:
             raise VkcoreError(
                 f"{name} is not a dense tensor with data ({tensor.dtype} on {tensor.device}). Load its weights."
@@ -118,89 +131,60 @@ class Importer:
             self.shared[key].mutable = mutable
         return self.shared[key]
 
-    def value(self, example: Any, name: str) -> Value:
-        if example is None:
-            return Value("float32", (0,), name)
-        if isinstance(example, torch.Tensor):
-            if example.layout != torch.strided or dtype_name(example.dtype) not in NUMPY:
-                raise VkcoreError(f"{name} is a {example.layout} {example.dtype} tensor, which is not supported.")
-            return Value(dtype_name(example.dtype), tuple(map(self.sizes.dim, example.shape)), name)
-        dtype = next((dtype for dtype, kinds in _SCALARS.items() if isinstance(example, kinds)), None)
-        if dtype is None:
-            raise VkcoreError(f"{name} is a {type(example).__name__}. Only tensors and real scalars are supported.")
-        value = Value(dtype, name=name, is_scalar=True)
-        if isinstance(example, torch.SymInt) and not example.node.expr.is_number:
-            value.size = self.sizes.named(example.node.expr, example.node.hint)
-        return value
-
-    def arg(self, item: Any) -> Any:
-        if isinstance(item, torch.fx.Node):
-            if item.op == "get_attr":
-                return Value.constant(from_torch(_attribute(item)), item.name)
-            return self.env[item]
-        if isinstance(item, tuple | list):
-            return tuple(map(self.arg, item))
-        return self.arg(int(item)) if isinstance(item, np.integer) else item
-
-    def number(self, item: Any) -> Any:
-        """A size or a tuple of them, with scalars in place of the symbolic ones."""
-        if isinstance(item, tuple):
-            return tuple(map(self.number, item))
-        number = self.sizes.compute(item.node.expr, item.node.hint) if isinstance(item, torch.SymInt) else item
-        if number is None:
-            raise VkcoreError(f"The size {item} cannot be computed from the inputs' sizes. Make them static.")
-        return number
-
-    def emit(self, op: str, args: tuple[Any, ...], output: Value) -> Value:
-        return self.graph.append(Node(op, args, (output,))).output
-
     def inline(self, attribute: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Import a subgraph in place, and return its results."""
-        graph = _attribute(attribute).graph
-        self.env.update(zip(graph.find_nodes(op="placeholder"), args, strict=True))
+        """Imports a subgraph in place, and returns its results."""
+        graph = attribute_of(attribute).graph
+        self.imported.update(zip(graph.find_nodes(op="placeholder"), args, strict=True))
         for node in graph.nodes:
             if node.op == "call_function":
-                self.env[node] = self.call(node)
+                self.imported[node] = self.call(node)
         return self.arg(pytree.tree_leaves(graph.output_node().args[0]))
 
     def call(self, node: Any) -> Any:
         target, example = node.target, node.meta.get("val")
         if target is operator.getitem:
-            return self.env[node.args[0]][node.args[1]]
+            return self.imported[node.args[0]][node.args[1]]
         if isinstance(target, torch._ops.HigherOrderOperator):
             if target.name() == "with_effects":
                 return self.check(*node.args[1:], **node.kwargs)
-            return control_flow.flatten(self, node)
-        if str(target) in (strides.AS_STRIDED, strides.AS_STRIDED_SCATTER):
+            return control_flow.flatten(self, self.inline, node)
+        if _name_of(target) in (strides.AS_STRIDED, strides.AS_STRIDED_SCATTER):
             return strides.restate(self, node, schema_args(target, node.args, node.kwargs))
         if isinstance(target, torch._ops.OpOverload):
-            name, args = str(target), self.arg(schema_args(target, node.args, node.kwargs))
-            examples = pytree.tree_leaves(example) if target._schema.returns else []
+            name, args = _name_of(target), self.arg(schema_args(target, node.args, node.kwargs))
+            examples = [example] if isinstance(example, torch.Tensor) else _results(target, example)
             if name in _SIZE_QUERIES:
-                # From the inputs' sizes, so that the host never waits for the GPU to learn a shape.
+                # It is computed from the inputs' sizes, so that the host never waits for the GPU to learn a shape.
                 is_symbolic = isinstance(example, torch.SymInt)
                 size = self.sizes.compute(example.node.expr, example.node.hint) if is_symbolic else example
                 if size is not None:
                     return size
-        elif (
-            target is torch.sym_sum and (total := self.sizes.compute(example.node.expr, example.node.hint)) is not None
-        ):
-            return total
+        elif target is derived_size:
+            return self.number(example)
+        elif target is torch.sym_sum:
+            return self.total(node)
         else:
-            name, args, examples = (
-                "sym." + target.__name__.strip("_").removeprefix("sym_"),
-                self.arg(node.args),
-                [example],
-            )
+            name, examples = "sym." + target.__name__.strip("_").removeprefix("sym_"), [example]
+            args = tuple(arg for arg in self.arg(node.args) if arg is not None)  # round(x) is traced as round(x, None)
         outputs = tuple(self.value(item, node.name) for item in examples)
-        scope = list(node.meta.get("nn_module_stack", {"": ("",)}).values() or [("",)])[-1][0]
+        scope = next(reversed((node.meta.get("nn_module_stack") or {"": ("",)}).values()))[0]
         self.graph.append(Node(name, args, outputs, scope=scope))
         if isinstance(example, torch.SymInt) and not example.node.expr.is_number:
             self.sizes.known.setdefault(example.node.expr, outputs[0])
         return outputs if isinstance(example, tuple | list) or not outputs else outputs[0]
 
+    def total(self, node: Any) -> Any:
+        def add(left: Any, right: Any) -> Any:
+            return self.emit("sym.add", (left, right), self.value(0, node.name))
+
+        example = node.meta["val"]
+        if (total := self.sizes.compute(example.node.expr, example.node.hint)) is not None:
+            return total
+        *terms, last = self.arg(pytree.tree_leaves(node.args))
+        return self.emit("sym.add", (reduce(add, terms, 0), last), self.value(example, node.name))
+
     def check(self, op: Any, /, *args: Any, **kwargs: Any) -> tuple[None, None]:
-        """An op that export keeps alive with a token. Here a node with no outputs stays by itself."""
+        """Imports an op that export keeps alive with a token. A Graph keeps any node that has no outputs."""
         if not isinstance(op, torch._ops.OpOverload) or op._schema.returns:
             raise VkcoreError(f"The model calls {op}, which has side effects. Call it outside the model.")
         self.graph.append(Node(str(op), self.arg(schema_args(op, args, kwargs)), ()))

@@ -1,4 +1,4 @@
-"""The Signature of an exported program."""
+"""Makes the Signature of an exported program: how its arguments and results nest, and its dynamic sizes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from vkcore.program.signature import Binding, Signature, Symbol, Tree
 def make_signature(
     traced: Traced, leaves: list[tuple[Any, Any]], graph: Graph, sizes: Sizes
 ) -> Callable[[list[Any]], Signature]:
-    """Defines the dynamic sizes now, from (input, example) pairs; the function returned takes the results."""
+    """Defines the dynamic sizes from (input, example) pairs. Returns a function that takes the results and finishes."""
     symbols: dict[Any, Symbol] = {}
     bindings = []
     bounds: tuple[int | None, int | None]
@@ -29,7 +29,7 @@ def make_signature(
             if not isinstance(size, torch.SymInt):
                 continue
             if size.node.expr.is_number:
-                # An int input that tracing pinned to one value.
+                # This is an int input that tracing pinned to one value.
                 symbol, scale, offset, bounds = sympy.Dummy(), 1, 0, (int(size.node.expr),) * 2
                 if axis >= 0:
                     continue
@@ -61,7 +61,7 @@ def make_signature(
 
 
 def _linear(expr: Any, name: str) -> tuple[Any, int, int]:
-    """(symbol, scale, offset) of a size."""
+    """Writes a size as `symbol * scale + offset`, and returns those three."""
     offset, term = expr.as_coeff_Add()
     scale, symbol = term.as_coeff_Mul()
     if not (symbol.is_Symbol and scale.is_Integer and scale > 0):

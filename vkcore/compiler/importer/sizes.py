@@ -1,4 +1,4 @@
-"""PyTorch's symbolic sizes as Dims, and as nodes that compute them on the host."""
+"""Turns PyTorch's symbolic sizes into Dims, and into nodes that compute them on the host."""
 
 from __future__ import annotations
 
@@ -8,39 +8,21 @@ from typing import Any
 import sympy
 import torch
 
+from vkcore.compiler.capture.symbolic import FUNCTIONS
 from vkcore.program.graph import Dim, Graph, Node, Value
 
-_FUNCTIONS = {
-    "Add": "add",
-    "Mul": "mul",
-    "Pow": "pow",
-    "PowByNatural": "pow",
-    "FloorDiv": "floordiv",
-    "CleanDiv": "floordiv",
-    "Mod": "mod",
-    "PythonMod": "mod",
-    "Max": "max",
-    "Min": "min",
-    "Equality": "eq",
-    "Unequality": "ne",
-    "StrictLessThan": "lt",
-    "LessThan": "le",
-    "StrictGreaterThan": "gt",
-    "GreaterThan": "ge",
-    "And": "and",
-    "Or": "or",
-}
 PROBES = 2
 
 
 class Sizes:
     def __init__(self, graph: Graph, ranges: dict[Any, Any]) -> None:
         self._graph, self._ranges = graph, ranges
-        self.known: dict[Any, Value] = {}  # expression -> the scalar that holds it
+        self.known: dict[Any, Value] = {}  # for each expression, the scalar that holds it
         self._exprs: dict[Dim, Any] = {}
         self._probed: dict[tuple[Dim, int], int] = {}
         self._order: dict[Any, int] = {}
         self._names: dict[Any, Any] = {}
+        self._texts: dict[Any, str] = {}
 
     def dim(self, size: Any) -> int | Dim:
         if not isinstance(size, torch.SymInt):
@@ -53,7 +35,9 @@ class Sizes:
         for symbol in sorted(expr.free_symbols - self._names.keys(), key=str):
             self._order[symbol] = len(self._order)
             self._names[symbol] = sympy.Symbol(f"s{self._order[symbol]}", **symbol.assumptions0)
-        dim = Dim(str(expr.xreplace(self._names)), example)
+        if expr not in self._texts:
+            self._texts[expr] = str(expr.xreplace(self._names))
+        dim = Dim(self._texts[expr], example)
         self._exprs[dim] = expr
         return dim
 
@@ -80,7 +64,7 @@ class Sizes:
             return self.known[expr]
         if isinstance(expr, sympy.Integer | sympy.logic.boolalg.BooleanAtom):
             return int(expr) if isinstance(expr, sympy.Integer) else bool(expr)
-        name = _FUNCTIONS.get(type(expr).__name__)
+        name = FUNCTIONS.get(type(expr).__name__)
         operands: list[Any] = [self.compute(arg) for arg in expr.args] if name else [None]
         if any(operand is None for operand in operands) or (name == "pow" and not expr.args[1].is_nonnegative):
             return None

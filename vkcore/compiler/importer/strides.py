@@ -7,31 +7,29 @@ storage beneath, which may be laid out otherwise and may hold elements that the 
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from vkcore.compiler.importer.builder import Builder
 from vkcore.errors import VkcoreError
 from vkcore.program.arrays import from_torch
 from vkcore.program.graph import Value
-
-if TYPE_CHECKING:
-    from vkcore.compiler.importer.importer import Importer
 
 AS_STRIDED, AS_STRIDED_SCATTER = "aten.as_strided.default", "aten.as_strided_scatter.default"
 _CURE = "Call .contiguous() first, or use unfold, diagonal or indexing."
 
 
-def restate(importer: Importer, node: Any, args: list[Any]) -> Value:
-    """Import a call of either op. `args` are its FX arguments in schema order."""
+def restate(builder: Builder, node: Any, args: list[Any]) -> Value:
+    """Imports a call of either op. `args` are its FX arguments in schema order."""
     owner = _owner(args[0])
     stored, given, result = owner.meta["val"], args[0].meta["val"], node.meta["val"]
     order = _dense_order(stored)
     if order is None:
         if str(node.target) != AS_STRIDED:
             raise VkcoreError(f"{node.target} is applied to a tensor with gaps in its storage. {_CURE}")
-        return _read_around_gaps(importer, importer.arg(owner), stored, result)
+        return _read_around_gaps(builder, builder.arg(owner), stored, result)
 
     def view(source: Value, example: Any) -> Value:
         offset = example.storage_offset() - stored.storage_offset()
@@ -40,17 +38,17 @@ def restate(importer: Importer, node: Any, args: list[Any]) -> Value:
             map(statically_known_true, (offset < 0, end >= stored.numel()))
         ):
             raise _outside(source)
-        geometry = [importer.number(item) for item in (tuple(example.shape), example.stride(), offset)]
-        return importer.emit(AS_STRIDED, (source, *geometry), importer.value(example, node.name))
+        geometry = [builder.number(item) for item in (tuple(example.shape), example.stride(), offset)]
+        return builder.emit(AS_STRIDED, (source, *geometry), builder.value(example, node.name))
 
-    source = importer.arg(owner)
+    source = builder.arg(owner)
     in_order = source.like(shape=[source.shape[axis] for axis in order])
-    source = importer.emit("aten.permute.default", (source, order), in_order)
+    source = builder.emit("aten.permute.default", (source, order), in_order)
     if str(node.target) == AS_STRIDED:
         return view(source, result)
     offset = args[-1].meta["val"] if isinstance(args[-1], torch.fx.Node) else args[-1]
-    offset = importer.number((given.storage_offset() if offset is None else offset) - stored.storage_offset())
-    return view(importer.emit(AS_STRIDED_SCATTER, (source, *importer.arg(args[1:-1]), offset), source.like()), given)
+    offset = builder.number((given.storage_offset() if offset is None else offset) - stored.storage_offset())
+    return view(builder.emit(AS_STRIDED_SCATTER, (source, *builder.arg(args[1:-1]), offset), source.like()), given)
 
 
 def _last_place(example: Any) -> Any:
@@ -85,8 +83,8 @@ def _dense_order(example: Any) -> tuple[int, ...] | None:
     return tuple(order)
 
 
-def _read_around_gaps(importer: Importer, source: Value, stored: Any, result: Any) -> Value:
-    """Look up, for each element of the view, which element of `source` lies at its place."""
+def _read_around_gaps(builder: Builder, source: Value, stored: Any, result: Any) -> Value:
+    """Looks up, for each element of the view, which element of `source` lies at its place."""
     numbers = [item for x in (stored, result) for item in (*x.shape, *x.stride(), x.storage_offset())]
     if not all(isinstance(number, int) for number in numbers):
         raise VkcoreError(f"as_strided is applied to a dynamic tensor with gaps in its storage. {_CURE}")
@@ -95,6 +93,6 @@ def _read_around_gaps(importer: Importer, source: Value, stored: Any, result: An
     elements = torch.full((size,), -1).index_put_((held.reshape(-1),), torch.arange(held.numel()))[wanted]
     if (elements < 0).any():
         raise _outside(source)
-    flat = importer.emit("aten.view.default", (source, (held.numel(),)), source.like(shape=[held.numel()]))
+    flat = builder.emit("aten.view.default", (source, (held.numel(),)), source.like(shape=[held.numel()]))
     index = Value.constant(from_torch(elements), source.name)
-    return importer.emit("aten.index.Tensor", (flat, (index,)), source.like(shape=index.shape))
+    return builder.emit("aten.index.Tensor", (flat, (index,)), source.like(shape=index.shape))

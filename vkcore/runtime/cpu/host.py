@@ -2,30 +2,19 @@
 
 from __future__ import annotations
 
-import math
-import operator
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import numpy as np
 
 from vkcore.errors import VkcoreError, first_line
+from vkcore.program import scalars
 from vkcore.program.dtypes import NUMPY
 from vkcore.program.graph import Dim, Node, Value, map_values, values_in
 from vkcore.program.report import describe
 from vkcore.registry.records import HostOp
 from vkcore.registry.registry import Registry
 
-_OPERATORS = "add sub mul truediv floordiv mod neg pos abs eq ne lt le gt ge and_ or_ xor not_ rshift"
-# What `sym.NAME` means when no plugin takes it.
-_PYTHON: dict[str, Callable[..., Any]] = {
-    **{name.rstrip("_"): getattr(operator, name) for name in _OPERATORS.split()},
-    **{name: getattr(math, name) for name in ("floor", "ceil", "trunc", "sqrt", "log2")},
-    **{function.__name__: function for function in (min, max, round, int, float)},
-    "pow": lambda base, power: base**power if abs(power) <= 64 else float(base) ** power,
-    "lshift": lambda number, bits: number << min(bits, 64),
-    "ite": lambda condition, then, otherwise: then if condition else otherwise,
-}
 _SCALAR_TYPES = {"int": int, "float": float, "bool": bool}
 
 
@@ -86,20 +75,17 @@ def _guard(holds: bool, condition: str) -> None:
 
 
 def _fallback(node: Node, isolate: bool) -> Callable[..., Any]:
-    namespace, _, name = node.op.partition(".")
-    if node.op == "sym.guard":
-        return _guard
-    if namespace == "sym" and name in _PYTHON:
-        if not all(arg.is_scalar if isinstance(arg, Value) else isinstance(arg, int | float) for arg in node.args):
-            raise VkcoreError(f"{describe(node)} is given something other than numbers. Compile the model again.")
-        return _PYTHON[name]
+    if node.op.startswith("sym."):
+        if reason := scalars.objection(node):
+            raise VkcoreError(f"{describe(node)} cannot run: {reason}. Compile the model again.")
+        return _guard if node.op == scalars.GUARD else scalars.function_for(node)
     try:
         from vkcore.program import aten
     except ImportError as error:
         raise VkcoreError(f"This program runs {node.op} in PyTorch, which is not installed. Install torch.") from error
     op = aten.lookup(node.op)
     if op is None:
-        raise VkcoreError(f"PyTorch has no op {node.op}. Import the module that defines it, or upgrade torch.")
+        raise VkcoreError(f"PyTorch has no op {node.op}. {aten.cure_for_missing(node.reason)}")
     if reason := aten.impurity(op):
         raise VkcoreError(f"The program holds {node.op}, which is refused: {reason}.")
     if isolate and aten.is_built_in(op):  # the user's own ops are trusted, and exist only in this process

@@ -1,10 +1,10 @@
-"""Tries a traced graph beside its module at a dynamic size of 1, where the module's Python goes another way."""
+"""Runs a traced graph beside its module at a size of 0 or 1, to learn whether the graph is right there."""
 
 from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -13,15 +13,24 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from vkcore.compiler.capture.branches import squeezed_axes
+from vkcore.compiler.capture.assumptions import squeezed_axes, value_at
+from vkcore.compiler.capture.exported import stored_tensors, user_inputs
+from vkcore.compiler.capture.symbolic import derived_size
 
-_TOLERANCE, _HALF_TOLERANCE = 1e-4, 2e-2  # of the largest value
+_TOLERANCE, _HALF_TOLERANCE = 1e-4, 2e-2  # as fractions of the largest value
 
 
-class _AtTracedRanks(torch.fx.Interpreter):
-    """A program's tensors keep the ranks that they were traced with, so its squeeze never drops a dynamic axis."""
+class _Interpreter(torch.fx.Interpreter):
+    """Runs a graph as a compiled program would. Its tensors keep their ranks, so a squeeze drops no dynamic axis."""
+
+    def __init__(self, program: ExportedProgram, sizes: Mapping[Any, int]) -> None:
+        super().__init__(program.graph_module)
+        self._sizes = sizes
 
     def run_node(self, node: Any) -> Any:
+        if node.target is derived_size:
+            from_data = {arg.meta["val"].node.expr: self.env[arg] for arg in node.args}
+            return value_at(node.meta["val"].node.expr, {**self._sizes, **from_data})
         if getattr(node.target, "overloadpacket", None) is not torch.ops.aten.squeeze:
             return super().run_node(node)
         shape = node.args[0].meta["val"].shape
@@ -29,41 +38,42 @@ class _AtTracedRanks(torch.fx.Interpreter):
         return self.env[node.args[0]].squeeze(axes)
 
 
-def agrees_at_one(module: torch.nn.Module, program: ExportedProgram, examples: Sequence[Any], symbol: Any) -> bool:
-    """Whether the results and the next state agree on the examples, cut down, and on noisy copies of them."""
-    specs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
-    traced = [node.meta.get("val") for node, spec in specs if spec.kind == InputKind.USER_INPUT]
+def agrees_at(
+    module: torch.nn.Module, program: ExportedProgram, examples: Sequence[Any], sizes: Mapping[Any, int]
+) -> bool:
+    """Whether the results and the next state agree on the examples cut down to `sizes`, and on noisy copies of them."""
+    traced = [node.meta.get("val") for node in user_inputs(program)]
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
             torch.default_generator.manual_seed(0)
-            inputs = [_cut(example, fake, symbol) for example, fake in zip(examples, traced, strict=True)]
-            return all(_agree(module, program, leaves) for leaves in (inputs, list(map(_noisy, inputs))))
-    except Exception:  # then nothing shows that the graph is right there
+            inputs = [_cut(example, fake, sizes) for example, fake in zip(examples, traced, strict=True)]
+            return all(_agree(module, program, leaves, sizes) for leaves in (inputs, list(map(_noisy, inputs))))
+    except Exception:  # if either side fails, nothing shows that the graph is right there
         return False
 
 
-def _cut(example: Any, fake: Any, symbol: Any) -> Any:
-    def at_one(size: Any, otherwise: Any) -> Any:
-        varies = isinstance(size, torch.SymInt) and symbol in size.node.expr.free_symbols
-        return int(size.node.expr.subs(symbol, 1)) if varies else otherwise
+def _cut(example: Any, fake: Any, sizes: Mapping[Any, int]) -> Any:
+    def size_of(size: Any, otherwise: Any) -> Any:
+        return value_at(size.node.expr, sizes) if isinstance(size, torch.SymInt) else otherwise
 
     if not isinstance(example, torch.Tensor):
-        return at_one(fake, example)
-    return example[tuple(slice(at_one(size, None)) for size in fake.shape)]
+        return size_of(fake, example)
+    part = example[tuple(slice(size_of(size, None)) for size in fake.shape)]
+    return part.contiguous() if example.is_contiguous() else part
 
 
 def _noisy(item: Any) -> Any:
-    """Zeros or ones would hide many a difference."""
+    """Examples that hold only zeros or ones would hide many differences."""
     return item + torch.rand_like(item) if isinstance(item, torch.Tensor) and item.is_floating_point() else item
 
 
-def _agree(module: torch.nn.Module, program: ExportedProgram, leaves: list[Any]) -> bool:
-    signature, stored, given = program.graph_signature, {**program.constants, **program.state_dict}, iter(leaves)
+def _agree(module: torch.nn.Module, program: ExportedProgram, leaves: list[Any], sizes: Mapping[Any, int]) -> bool:
+    signature, stored, given = program.graph_signature, stored_tensors(program), iter(leaves)
     inputs = [
         next(given) if spec.kind == InputKind.USER_INPUT else stored[spec.target] for spec in signature.input_specs
     ]
     with torch.random.fork_rng(devices=[]):
-        outputs = list(zip(signature.output_specs, _AtTracedRanks(program.graph_module).run(*inputs), strict=True))
+        outputs = list(zip(signature.output_specs, _Interpreter(program, sizes).run(*inputs), strict=True))
     names = (spec.arg.name for spec in signature.input_specs if spec.kind == InputKind.USER_INPUT)
     own = dict(zip(names, pytree.tree_map_only(torch.Tensor, torch.clone, leaves), strict=True))
     written = {spec.target for spec, _ in outputs}
