@@ -65,7 +65,7 @@ class Observer(TorchFunctionMode):
     def installed(self) -> Iterator[None]:
         forward, own = self._model.forward, vars(self._model).get("forward")
 
-        @functools.wraps(forward)
+        @functools.wraps(forward, updated=())  # a copied __signature__ would still list `self`
         def observed(*args: Any, **kwargs: Any) -> Any:
             if self._is_running:
                 return forward(*args, **kwargs)
