@@ -295,14 +295,14 @@ def call(file, inputs, poison):
 
 
 def repeats_a_slot(case, arrays):
-    """Rows with one slot race. vk.cache_slots never gives such slots, but a mutant may."""
+    """Writes to the same slot race with each other. vk.cache_slots never repeats a slot, but a mutated case may."""
     if case.op != "vk.cached_attention":
         return False
     return len(set(arrays[8])) < len(arrays[8])
 
 
 def has_reference(case):
-    """PyTorch may take for ever over wild numbers, and leaves the results of some ops open."""
+    """Whether PyTorch is a usable reference. It may hang on extreme numbers, and leaves some results undefined."""
     numbers = [part.number if isinstance(part, Given) else part for _, part in parts(case.args)]
     is_mild = all(abs(number) <= max(SIZES) for number in numbers if isinstance(number, int | float))
     is_open = any(word in case.op for word in ("empty", "searchsorted"))

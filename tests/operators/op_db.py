@@ -172,7 +172,7 @@ def run_apart(cases, verdict):
 
 
 def runs_in_pytorch(exported, case):
-    """An export that PyTorch itself cannot make functional and run is no export."""
+    """An export counts only if PyTorch itself can make it functional and run it."""
     try:
         exported.run_decompositions().module()([copies(case.tensors)])
     except Exception:

@@ -1,4 +1,4 @@
-"""One sound node, at least, for every GPU op of the shipped plugins: what fuzz_ops.py mutates.
+"""At least one valid node for every GPU op of the shipped plugins. fuzz_ops.py mutates these seeds.
 
 Within a seed, sizes that must agree are equal and all others differ, so that replacing one number everywhere gives
 another sound node.
@@ -42,7 +42,8 @@ class Case:
     precision: str = "fp32"
 
 
-SEEDS: list[list[Case]] = []  # cases that share code are together, and are drawn as often as a single one
+# Cases that run the same code are in one list, which is drawn no more often than a list of one case.
+SEEDS: list[list[Case]] = []
 
 
 def seed(names, *args, gives=(F32,), **fields):

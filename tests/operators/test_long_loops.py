@@ -1,4 +1,4 @@
-"""Lavapipe 22 ends long loops without a word. What cannot be split is right, or refused by that driver alone."""
+"""Lavapipe 22 silently ends long loops. Work that cannot be split must be right, or be refused on that driver."""
 
 import pytest
 import torch

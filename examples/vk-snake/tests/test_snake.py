@@ -18,7 +18,7 @@ def plugins_of(program):
 
 
 def test_pattern_is_fused_at_every_shape_and_dtype():
-    program = testing.assert_matches_over(fused.snake, SHAPES, ["float32", "float16", "bfloat16"])
+    program = testing.assert_matches_over(fused.snake, SHAPES, ["float32", "float16", "bfloat16"], elementwise=True)
     assert program.report.ops == {fused.OP: 12}
 
 

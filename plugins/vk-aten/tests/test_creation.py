@@ -1,7 +1,11 @@
+import functools
+
 import torch
 
 import vkcore
 from vkcore.testing import assert_matches_eager, assert_same, module_of
+
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
 
 def test_tensors_made_from_dynamic_sizes():
@@ -10,7 +14,9 @@ def test_tensors_made_from_dynamic_sizes():
         return torch.arange(n, -3, -2), torch.arange(0.5, n, 0.1), torch.full((n, 2), n), x * n, x.new_ones(n).bool()
 
     size = torch.export.Dim("size", max=900)
-    assert_matches_eager(function, (torch.randn(4),), more_args=[(torch.randn(777),)], dynamic_shapes=({0: size},))
+    assert_matches_elementwise(
+        function, (torch.randn(4),), more_args=[(torch.randn(777),)], dynamic_shapes=({0: size},)
+    )
 
 
 def test_a_new_integer_needs_no_new_recording():

@@ -1,5 +1,6 @@
 """Elementwise ops against eager, element by element, from the tails to the special values."""
 
+import functools
 import math
 import operator
 
@@ -9,6 +10,8 @@ import torch.nn.functional as F
 
 import vkcore
 from vkcore.testing import assert_matches_eager, module_of
+
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
 SPECIAL = torch.tensor([0, 1e-20, 0.5, 1, 2, 3, 7, 88.5, 1e30, 3e38, math.inf, math.nan]).mul(torch.tensor([[1], [-1]]))
 SPECIAL = SPECIAL.flatten()
@@ -33,7 +36,7 @@ UNARY = {name: operator.attrgetter(name)(torch) for name in NAMES.split()} | {
     "zero_over": lambda x: 0 / x,
     **{f"pow_{power}": lambda x, power=power: x**power for power in (0, 2, 3, 5, -1, -2, -3, 0.5, -0.5, 1.7)},
 }
-# These have zeros away from the origin, or are differences in PyTorch itself.
+# These need an absolute tolerance: they cross zero away from the origin, or PyTorch computes them by subtracting.
 ABSOLUTE = {"lgamma": 3e-6, "digamma": 3e-6, "gelu": 1e-6, "gelu_tanh": 1e-6, "silu": 1e-35}
 BINARY = "add sub mul div pow fmod remainder floor_divide maximum minimum atan2 hypot copysign eq ne lt le gt ge"
 
@@ -101,7 +104,7 @@ def test_integers_are_exact_to_the_ends_of_their_range(dtype):
             (a < b, a >= b, a == info.max - 1, a.maximum(b), a.bool(), a.to(torch.int16), (a | 1).gcd(b | 1)),
         )
 
-    assert_matches_eager(function, (values[:, None].clone(), values), tolerance=0)
+    assert_matches_elementwise(function, (values[:, None].clone(), values), tolerance=0)
 
 
 def test_operands_are_promoted_as_in_pytorch():
@@ -115,7 +118,7 @@ def test_operands_are_promoted_as_in_pytorch():
     floats, integers = torch.tensor([0.1, -3.3, 2049]), torch.tensor([259, -2, 3])
     args = [floats.to(dtype) for dtype in (torch.half, torch.bfloat16)] + [floats + 0]
     args += [integers.to(dtype) for dtype in (torch.uint8, torch.int8, torch.int64)] + [integers > 0]
-    assert_matches_eager(function, args, tolerance=1e-6)
+    assert_matches_elementwise(function, args, tolerance=1e-6)
 
 
 def test_numbers_beyond_the_range_of_a_tensor():
@@ -131,7 +134,7 @@ def test_numbers_beyond_the_range_of_a_tensor():
             word == 2**32 + 1,
         )
 
-    assert_matches_eager(function, (torch.tensor([44, 200, 0]).byte(), torch.tensor([1, -5, 0]).int()))
+    assert_matches_elementwise(function, (torch.tensor([44, 200, 0]).byte(), torch.tensor([1, -5, 0]).int()))
 
 
 def test_integer_division_by_zero_is_an_error():
@@ -141,5 +144,7 @@ def test_integer_division_by_zero_is_an_error():
 
 def test_what_the_gpu_cannot_do_exactly_falls_back_with_its_reason():
     args = (torch.randn(3, dtype=torch.float64), torch.randn(3, dtype=torch.complex64), torch.randn(3))
-    report = assert_matches_eager(lambda d, c, x: (d.exp(), c * c, x == 1j), args, fallback=True, tolerance=0).report
+    report = assert_matches_elementwise(
+        lambda d, c, x: (d.exp(), c * c, x == 1j), args, fallback=True, tolerance=0
+    ).report
     assert "float64" in report.reasons["aten.exp.default"][0] and "complex" in report.reasons["aten.mul.Tensor"][0]

@@ -1,9 +1,13 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import vkcore
 from vkcore.testing import assert_matches_eager, assert_same, module_of
+
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
 
 def loaded(function, *args):
@@ -20,7 +24,7 @@ def test_reads():
             F.embedding_bag(i.abs().repeat(2), x[0, 0, 0], torch.tensor([0, 0, 4]), mode="mean", padding_idx=2),
         )
 
-    assert_matches_eager(function, (torch.randn(3, 4, 3, 5, 3), torch.tensor([2, -1, 0])))
+    assert_matches_elementwise(function, (torch.randn(3, 4, 3, 5, 3), torch.tensor([2, -1, 0])))
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import functools
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,8 @@ from vk_aten import matmul
 
 from vkcore.plugin import Epilogue, Expr, Norm, Pass, Tensor, Value, hookimpl
 from vkcore.testing import assert_matches_eager, isolated_registry
+
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
 PLUGINS = ["vk-aten"]
 # Rows, columns and depth: the mat-vec, ragged and whole tiles, and a depth that is split among workgroups.
@@ -24,7 +27,7 @@ def linears(cases):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_linear(dtype):
-    program = assert_matches_eager(linears, [operands(dtype)], plugins=PLUGINS)
+    program = assert_matches_elementwise(linears, [operands(dtype)], plugins=PLUGINS)
     assert program.report.ops == {"aten.linear.default": len(SIZES)}
 
 
@@ -32,13 +35,13 @@ def test_linear(dtype):
 def test_half_precision(hidden, monkeypatch):
     monkeypatch.setenv("VKCORE_HIDE_FEATURES", hidden)
     model = torch.nn.Sequential(torch.nn.Linear(40, 72), torch.nn.Linear(72, 13))
-    assert_matches_eager(model, [torch.randn(2, 35, 40)], plugins=PLUGINS, precision="fp16")
+    assert_matches_elementwise(model, [torch.randn(2, 35, 40)], plugins=PLUGINS, precision="fp16")
 
 
 def test_a_weight_that_halves_cannot_hold_stays_whole():
     layer = torch.nn.Linear(8, 8)
     layer.weight.data[3, 3] = 1e6
-    assert_matches_eager(layer, [torch.randn(9, 8)], plugins=PLUGINS, precision="fp16")
+    assert_matches_elementwise(layer, [torch.randn(9, 8)], plugins=PLUGINS, precision="fp16")
 
 
 def test_linear_of_other_ranks():
@@ -46,7 +49,7 @@ def test_linear_of_other_ranks():
         return F.linear(x, weight), F.linear(vector, weight), F.linear(x, vector), F.linear(x, weight, one)
 
     args = torch.randn(2, 3, 5, 12), torch.randn(7, 12), torch.randn(12), torch.randn(1)
-    assert_matches_eager(function, args, plugins=PLUGINS)
+    assert_matches_elementwise(function, args, plugins=PLUGINS)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -55,7 +58,9 @@ def test_strided_operands(dtype):
         turned = b.transpose(1, 2)
         return a @ turned, a.transpose(1, 2) @ a, a[:, 1:3, 4:20] @ turned[:, 1:17], a[:, :, ::2] @ turned[:, :12]
 
-    assert_matches_eager(function, [torch.randn(3, 70, 24).to(dtype), torch.randn(3, 9, 24).to(dtype)], plugins=PLUGINS)
+    assert_matches_elementwise(
+        function, [torch.randn(3, 70, 24).to(dtype), torch.randn(3, 9, 24).to(dtype)], plugins=PLUGINS
+    )
 
 
 def test_addmm():
@@ -68,20 +73,20 @@ def test_addmm():
         )
 
     args = torch.randn(6, 5), torch.randn(5, 8), torch.randn(6, 8), torch.randn(6, 1), torch.full((6, 8), torch.nan)
-    assert_matches_eager(function, args, plugins=PLUGINS)
+    assert_matches_elementwise(function, args, plugins=PLUGINS)
 
 
 def test_empty_and_very_deep():
     cases = operands(torch.float32, [(3, 4, 0), (0, 4, 3), (7, 0, 3), (1, 1, 300_001), (2, 3, 32_767)])
     cases = [[tensor.abs() for tensor in case] for case in cases]  # so that no sum cancels
-    assert_matches_eager(linears, [cases], plugins=PLUGINS)
+    assert_matches_elementwise(linears, [cases], plugins=PLUGINS)
 
 
 def test_infinities_stay_in_their_rows_and_columns():
     cases = operands(torch.float32, [(2, 5, 7), (9, 5, 7)])
     for x, weight, _ in cases:
         x[1, -1], weight[-1, -1] = torch.inf, torch.nan
-    assert_matches_eager(linears, [cases], plugins=PLUGINS)
+    assert_matches_elementwise(linears, [cases], plugins=PLUGINS)
 
 
 def test_integers_are_exact():
@@ -90,7 +95,7 @@ def test_integers_are_exact():
 
     big = [torch.randint(-(2**40), 2**40, shape) for shape in ((5, 7), (7, 3))]
     small, deep = torch.randint(-128, 128, (2, 4, 4), dtype=torch.int8), torch.randint(99, (2, 70_000)).int()
-    assert_matches_eager(function, [*big, small, deep], plugins=PLUGINS)
+    assert_matches_elementwise(function, [*big, small, deep], plugins=PLUGINS)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -112,7 +117,7 @@ def test_norm_and_epilogue_at_any_row_count(precision, paired):
 
     hooks = SimpleNamespace(vk_pass=hookimpl(lambda: [Pass("fuse", fuse, phase="fuse")]))
     with isolated_registry("vk-aten", extra={"fuser": hooks}):
-        assert_matches_eager(
+        assert_matches_elementwise(
             layer,
             [torch.randn(70, 40)],
             more_args=[[torch.randn(rows, 40)] for rows in (1, 4)],
@@ -143,11 +148,11 @@ def test_a_vector_for_a_weight_with_results_in_whole_quads():
     def function(x, vector):
         return F.linear(x, vector), F.linear(x[0], vector), F.linear(x[0, :4], vector)
 
-    assert_matches_eager(function, [torch.randn(3, 8, 5), torch.randn(5)], plugins=PLUGINS)
+    assert_matches_elementwise(function, [torch.randn(3, 8, 5), torch.randn(5)], plugins=PLUGINS)
 
 
 def test_a_step_that_is_never_taken_may_be_huge():
     def function(x, weight):
         return x.unfold(0, 3, 2**40) @ weight
 
-    assert_matches_eager(function, [torch.randn(5), torch.randn(3, 2)], plugins=PLUGINS)
+    assert_matches_elementwise(function, [torch.randn(5), torch.randn(3, 2)], plugins=PLUGINS)

@@ -1,7 +1,11 @@
+import functools
+
 import torch
 import torch.nn.functional as F
 
 from vkcore.testing import assert_matches_eager
+
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
 PLUGINS = ["vk-aten"]
 
@@ -18,7 +22,7 @@ class Conv1D(torch.nn.Module):
 
 def test_products_with_constants_become_linear():
     model, args = Conv1D(), [torch.randn(2, 5, 6)]
-    ops = assert_matches_eager(model, args, plugins=PLUGINS).report.ops
+    ops = assert_matches_elementwise(model, args, plugins=PLUGINS).report.ops
     assert ops["aten.addmm.default"] == 1 and "aten.mm.default" not in ops and "aten.view.default" not in ops
-    ops = assert_matches_eager(model, args, plugins=PLUGINS, disable=["vk-aten:as-linear"]).report.ops
+    ops = assert_matches_elementwise(model, args, plugins=PLUGINS, disable=["vk-aten:as-linear"]).report.ops
     assert (ops["aten.addmm.default"], ops["aten.mm.default"]) == (2, 1)

@@ -1,4 +1,4 @@
-"""Ties, which drivers round in different ways."""
+"""Numbers that lie halfway between two results, which drivers round in different ways."""
 
 import math
 

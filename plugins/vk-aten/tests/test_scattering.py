@@ -1,8 +1,12 @@
+import functools
+
 import pytest
 import torch
 
 import vkcore
 from vkcore.testing import assert_matches_eager, assert_same, module_of
+
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
 
 def loaded(function, *args):
@@ -19,8 +23,8 @@ def test_duplicate_indices_resolve_as_in_eager(count):
             [x.scatter_reduce(0, spread, values, how, include_self=how == "mean") for how in ("amax", "mean")],
         )
 
-    index = (torch.randint(0, 100, (count,)) // 97) * 3  # most of them alike
-    assert_matches_eager(function, (torch.randn(5, 2), index, torch.randn(count, 2) * 5 + 1))
+    index = (torch.randint(0, 100, (count,)) // 97) * 3  # Most of the indices are the same.
+    assert_matches_elementwise(function, (torch.randn(5, 2), index, torch.randn(count, 2) * 5 + 1))
 
 
 def test_sums_of_duplicates_are_the_same_on_every_run():

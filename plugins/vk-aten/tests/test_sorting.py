@@ -1,12 +1,15 @@
+import functools
 import math
 
 import torch
 
 from vkcore.testing import assert_matches_eager
 
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
+
 
 def with_specials(*shape):
-    x = torch.randn(shape).mul(3).round()  # ties too
+    x = torch.randn(shape).mul(3).round()  # Rounding makes many elements equal.
     x[0, 1], x[1, 2], x[2, 0], x[3], x[0, -1] = math.nan, math.inf, -math.inf, -math.inf, math.nan
     return x
 
@@ -25,8 +28,10 @@ def test_scans_sorts_and_searches_at_every_length():
 
     length = torch.export.Dim("length", min=4, max=10_000)
     others = map(inputs, (65, 1024, 4099))
-    assert_matches_eager(function, inputs(7), more_args=others, dynamic_shapes=({0: length}, {1: length}))
+    assert_matches_elementwise(function, inputs(7), more_args=others, dynamic_shapes=({0: length}, {1: length}))
 
 
 def test_top_k_of_a_vocabulary():
-    assert_matches_eager(lambda x: (x.topk(50), x.topk(700, largest=False)), (torch.randperm(30_011).float()[None],))
+    assert_matches_elementwise(
+        lambda x: (x.topk(50), x.topk(700, largest=False)), (torch.randperm(30_011).float()[None],)
+    )

@@ -1,8 +1,12 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from vkcore.testing import assert_matches_eager
+
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.int64], ids=str)
@@ -17,4 +21,4 @@ def test_views_and_copies(dtype):
             (y.slice_scatter(y[:3] * 2, 0, 1, None, 2), y.select_scatter(y[0], 0, -1), x.view(1, 2, 1, 3, 1, 7, 1, 1)),
         )
 
-    assert_matches_eager(function, ((torch.randn(2, 3, 7) * (1e17 if dtype == torch.int64 else 9)).to(dtype),))
+    assert_matches_elementwise(function, ((torch.randn(2, 3, 7) * (1e17 if dtype == torch.int64 else 9)).to(dtype),))

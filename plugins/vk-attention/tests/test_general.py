@@ -1,8 +1,12 @@
+import functools
+
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import vkcore
 from vkcore.testing import assert_matches_eager, module_of
+
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
 
 def qkv(batch, heads, kv_heads, queries, keys, dim, v_dim=None, dtype=torch.float32):
@@ -20,7 +24,7 @@ def test_other_ranks_broadcasts_and_head_sizes():
         [(1, 2, 1, 256), (1, 2, 70, 256), (1, 2, 70, 256), (1, 70)],
     ]
     cases = [[torch.randn(shape) for shape in case] for case in shapes]
-    assert_matches_eager(lambda cases: [sdpa(*case) for case in cases], (cases,))
+    assert_matches_elementwise(lambda cases: [sdpa(*case) for case in cases], (cases,))
 
 
 def test_dropout_falls_back_with_its_reason():

@@ -1,9 +1,13 @@
+import functools
+
 import pytest
 import torch
 from torch.export import Dim
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from vkcore.testing import assert_matches_eager
+
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
 PRECISIONS = pytest.mark.parametrize("precision", ["fp32", "fp16"])
 
@@ -26,12 +30,14 @@ def test_grouped_heads_under_a_mask_at_every_length(precision, heads, kv_heads, 
         return 2 * q, k, v, mask
 
     rows, keys = Dim("rows", max=100), Dim("keys", max=1200)
-    program = assert_matches_eager(
+    program = assert_matches_elementwise(
         lambda q, k, v, mask: sdpa(q, k, v, mask, enable_gqa=True),
         inputs(5, 9),
         more_args=[inputs(1, 1), inputs(1, 129), inputs(1, 1200), inputs(67, 131)],
         dynamic_shapes=({2: rows}, {2: keys}, {2: keys}, {2: rows, 3: keys}),
         precision=precision,
+        # A result is an average of values near 1, so rounding those to float16 leaves an error that does not shrink.
+        atol=5e-3 if precision == "fp16" else None,
     )
     assert program.report.ops == {"vk.mask_spans": 1, "vk.attention": 1}
 
@@ -44,14 +50,14 @@ def test_causal_unmasked_and_biased(dtype, queries):
 
     bias = torch.randn(1, 2, queries, 45).to(dtype)
     bias[..., :3], bias[..., 20] = -torch.inf, torch.finfo(dtype).min
-    assert_matches_eager(model, (*qkv(2, 2, 2, queries, 45, 32, dtype=dtype), bias))
+    assert_matches_elementwise(model, (*qkv(2, 2, 2, queries, 45, 32, dtype=dtype), bias))
 
 
 @PRECISIONS
 def test_scores_that_keep_growing_are_rescaled(precision):
     q, k, v = qkv(1, 1, 1, 20, 200, 16)
     k = k * 0.1 + torch.linspace(-6, 6, 200)[:, None]
-    assert_matches_eager(sdpa_of, (q.abs().half().float(), k.half().float(), v), precision=precision)
+    assert_matches_elementwise(sdpa_of, (q.abs().half().float(), k.half().float(), v), precision=precision)
 
 
 def sdpa_of(q, k, v):
@@ -61,7 +67,7 @@ def sdpa_of(q, k, v):
 def test_a_row_of_lowest_biases_attends_to_every_key():
     bias = torch.zeros(3, 9)
     bias[0], bias[1, 4:] = torch.finfo(torch.float32).min, torch.finfo(torch.float32).min
-    assert_matches_eager(lambda q, k, v, bias: sdpa(q, k, v, bias), (*qkv(1, 2, 2, 3, 9, 8), bias))
+    assert_matches_elementwise(lambda q, k, v, bias: sdpa(q, k, v, bias), (*qkv(1, 2, 2, 3, 9, 8), bias))
 
 
 @PRECISIONS
@@ -71,4 +77,4 @@ def test_heads_that_are_a_transposed_slice_are_read_in_place(precision, queries)
         k, v = packed.transpose(1, 2).chunk(2, 1)
         return sdpa(q, k, v)
 
-    assert_matches_eager(model, (torch.randn(1, 2, queries, 16), torch.randn(1, 11, 4, 16)), precision=precision)
+    assert_matches_elementwise(model, (torch.randn(1, 2, queries, 16), torch.randn(1, 11, 4, 16)), precision=precision)

@@ -1,3 +1,4 @@
+import functools
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,8 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 import vkcore
 from vkcore.plugin import OpSchema, Trait, hookimpl
 from vkcore.testing import assert_matches_eager, isolated_registry
+
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
 BATCH, HEADS, KV_HEADS, CAPACITY = 2, 6, 2, 300
 
@@ -71,12 +74,14 @@ def dynamic():
 )
 def test_prefill_then_decode_to_the_end_of_the_cache(rotation, dim, window, precision):
     steps = [(7, 1), (8, 119), (127, 1), (128, 1), (129, 170), (299, 1), (0, 1)]
-    program = assert_matches_eager(
+    program = assert_matches_elementwise(
         Layer(rotation, dim, window),
         step(0, 7, dim),
         more_args=[step(*where, dim) for where in steps],
         dynamic_shapes=dynamic(),
         precision=precision,
+        # A result is an average of values near 1, so rounding those to float16 leaves an error that does not shrink.
+        atol=5e-3 if precision == "fp16" else None,
     )
     assert program.report.ops["vk.cached_attention"] == 1
     assert not {"vk.rope", "aten.index_put.default", "aten.expand.default"} & program.report.ops.keys()
@@ -99,7 +104,9 @@ def test_decode_records_once_and_a_position_past_the_end_writes_nothing():
 @pytest.mark.parametrize("feature", ["grouped-heads", "cache-write", "cache-rotation"])
 def test_each_pass_can_be_switched_off(feature):
     options = {"dynamic_shapes": dynamic(), "disable": [f"vk-attention:{feature}"]}
-    program = assert_matches_eager(Layer("half", 16, CAPACITY), step(0, 7, 16), more_args=[step(7, 1, 16)], **options)
+    program = assert_matches_elementwise(
+        Layer("half", 16, CAPACITY), step(0, 7, 16), more_args=[step(7, 1, 16)], **options
+    )
     assert program.report.ops["vk.rope"] == 2
 
 
@@ -116,14 +123,16 @@ class Ring(torch.nn.Module):
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
 def test_negative_positions_count_from_the_end(dtype):
-    program = assert_matches_eager(Ring(), (torch.randn(1, 1, 2, 8), torch.tensor([-1, 1], dtype=dtype)))
+    program = assert_matches_elementwise(Ring(), (torch.randn(1, 1, 2, 8), torch.tensor([-1, 1], dtype=dtype)))
     assert program.report.ops["vk.cached_attention"] == 1
 
 
 def test_of_rows_with_one_position_the_last_wins():
     packed, _ = step(0, 290, 8)
     padded = torch.arange(290).clamp(max=3)
-    program = assert_matches_eager(Layer("none", 8, CAPACITY), (packed, padded), more_args=[(-packed, padded.flip(0))])
+    program = assert_matches_elementwise(
+        Layer("none", 8, CAPACITY), (packed, padded), more_args=[(-packed, padded.flip(0))]
+    )
     assert program.report.ops["vk.cached_attention"] == 1
 
 
@@ -151,6 +160,6 @@ def test_a_third_partys_rotation_is_fused_if_it_has_the_trait(traits):
     with isolated_registry(
         "vk-aten", "vk-attention", extra={"third": SimpleNamespace(vk_op_impl=hookimpl(lambda: [schema]))}
     ):
-        program = assert_matches_eager(Turning(), args, fallback=not traits)
+        program = assert_matches_elementwise(Turning(), args, fallback=not traits)
     assert program.report.ops["vk.cached_attention"] == 1
     assert len(program.graph.find(TURN)) == (0 if traits else 2)

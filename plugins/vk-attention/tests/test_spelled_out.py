@@ -1,7 +1,11 @@
+import functools
+
 import pytest
 import torch
 
 from vkcore.testing import assert_matches_eager
+
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
 
 def qkv(batch, heads, kv_heads, queries, keys, dim, v_dim=None, dtype=torch.float32):
@@ -20,14 +24,14 @@ def test_attention_spelled_out_is_fused(adjust):
         return (scores + mask).softmax(-1) @ v, adjust(v @ k.transpose(2, 3)).softmax(3) @ v
 
     mask = torch.full((5, 7), -torch.inf).triu(0)  # the first query sees nothing, and gives NaN
-    program = assert_matches_eager(model, (*qkv(2, 3, 3, 5, 7, 8), mask))
+    program = assert_matches_elementwise(model, (*qkv(2, 3, 3, 5, 7, 8), mask))
     assert program.report.ops["vk.attention"] == 2
 
 
 def test_attention_spelled_out_over_no_keys_gives_zeros():
     keys = {2: torch.export.Dim("keys")}
     q, k, v = qkv(2, 3, 3, 5, 7, 8)
-    program = assert_matches_eager(
+    program = assert_matches_elementwise(
         lambda q, k, v: (q @ k.transpose(2, 3)).softmax(-1) @ v,
         (q, k, v),
         more_args=[(q, k[:, :, :0], v[:, :, :0])],
@@ -45,4 +49,4 @@ def test_attention_spelled_out_over_no_keys_gives_zeros():
     ],
 )
 def test_lookalikes_are_left_alone(model):
-    assert "vk.attention" not in assert_matches_eager(model, qkv(2, 3, 3, 8, 8, 8)).report.ops
+    assert "vk.attention" not in assert_matches_elementwise(model, qkv(2, 3, 3, 8, 8, 8)).report.ops

@@ -1,3 +1,4 @@
+import functools
 import random
 from types import SimpleNamespace
 
@@ -10,6 +11,8 @@ from vk_conv import convolution
 
 from vkcore.plugin import Epilogue, Expr, Pass, Tensor, hookimpl
 from vkcore.testing import assert_matches_eager, isolated_registry
+
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
 # Each is a layer and the shape of its input.
 COMMON = [
@@ -40,7 +43,7 @@ class Each(nn.Module):
 def check(cases, dtype=torch.float32, **options):
     model = Each(make() for make, _ in cases).to(dtype)
     inputs = [torch.randn(shape).to(dtype) for _, shape in cases]
-    program = assert_matches_eager(model, [inputs], plugins=["vk-conv"], **options)
+    program = assert_matches_elementwise(model, [inputs], plugins=["vk-conv"], **options)
     assert program.report.ops["aten.convolution.default"] == len(cases)
 
 
@@ -66,7 +69,7 @@ def test_narrow_dtypes(dtype, hidden, monkeypatch):
 
 def test_sizes_below_the_bounds():
     model = nn.Sequential(COMMON[0][0](), nn.Conv2d(10, 8, 1), COMMON[3][0]())
-    assert_matches_eager(
+    assert_matches_elementwise(
         model,
         [torch.randn(2, 3, 20, 17)],
         more_args=[[torch.randn(shape)] for shape in ((1, 3, 5, 6), (3, 3, 8, 31), (0, 3, 8, 8))],
@@ -80,7 +83,7 @@ def test_weight_and_bias_as_inputs():
         return F.conv2d(x, weight, bias, 2, 3), F.conv_transpose2d(x, weight, None, (2, 5), 3)
 
     args = torch.randn(1, 3, 4, 4), torch.randn(3, 3, 7, 7), torch.randn(3)
-    assert_matches_eager(function, args, plugins=["vk-conv"])
+    assert_matches_elementwise(function, args, plugins=["vk-conv"])
 
 
 def test_epilogue_with_a_residual_and_a_broadcast_operand():
@@ -100,7 +103,7 @@ def test_epilogue_with_a_residual_and_a_broadcast_operand():
 
     hooks = SimpleNamespace(vk_pass=hookimpl(lambda: [Pass("fuse", fuse, phase="fuse")]))
     with isolated_registry("vk-conv", extra={"fuser": hooks}):
-        assert_matches_eager(model, [inputs], reference=reference)
+        assert_matches_elementwise(model, [inputs], reference=reference)
 
 
 def random_case(rng):

@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import pytest
@@ -5,6 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from vkcore.testing import assert_matches_eager
+
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
 PLUGINS = ["vk-conv"]
 SIZE = (5, 4, 9)
@@ -19,7 +22,7 @@ def test_grid_sample(mode, axes):
         return [F.grid_sample(x, grid, mode, outside, align) for outside, align in options]
 
     grid = 1.5 * torch.randn(2, *(6, 7, 2)[:axes], axes)
-    assert_matches_eager(function, [torch.randn(2, 3, *(5, 4, 1)[:axes]), grid], plugins=PLUGINS)
+    assert_matches_elementwise(function, [torch.randn(2, 3, *(5, 4, 1)[:axes]), grid], plugins=PLUGINS)
 
 
 @pytest.mark.parametrize("axes", [2, 3])
@@ -29,4 +32,4 @@ def test_grid_positions_far_outside(axes):
 
     choices = torch.tensor([0.3, -0.4, 0.1, 1e30, -1e12, torch.inf, torch.nan])
     grid = choices[torch.randint(7, (1, *(9, 8, 2)[:axes], axes))]
-    assert_matches_eager(function, [torch.randn(1, 2, *SIZE[:axes]), grid], plugins=PLUGINS)
+    assert_matches_elementwise(function, [torch.randn(1, 2, *SIZE[:axes]), grid], plugins=PLUGINS)

@@ -1,9 +1,13 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.export import Dim
 
 from vkcore.testing import assert_matches_eager
+
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
 PLUGINS = ["vk-conv"]
 
@@ -20,7 +24,7 @@ def test_fixed_windows():
         )
 
     args = torch.randn(2, 3, 10, 9), torch.randn(2, 8, 7), torch.randn(2, 2, 4, 5, 3)
-    assert_matches_eager(function, args, plugins=PLUGINS)
+    assert_matches_elementwise(function, args, plugins=PLUGINS)
 
 
 def test_adaptive_windows():
@@ -32,21 +36,21 @@ def test_adaptive_windows():
             F.adaptive_max_pool3d(volume, (1, 3, 2), return_indices=True),
         )
 
-    assert_matches_eager(function, [torch.randn(2, 3, 10, 9), torch.randn(2, 4, 5, 3)], plugins=PLUGINS)
+    assert_matches_elementwise(function, [torch.randn(2, 3, 10, 9), torch.randn(2, 4, 5, 3)], plugins=PLUGINS)
 
 
 def test_windows_larger_than_a_drivers_longest_loop():
     def function(x):
         return F.adaptive_max_pool2d(x, (1, 2), return_indices=True), F.avg_pool2d(x, (500, 300))
 
-    assert_matches_eager(function, [torch.randint(99, (1, 2, 500, 601)).float()], plugins=PLUGINS)
+    assert_matches_elementwise(function, [torch.randint(99, (1, 2, 500, 601)).float()], plugins=PLUGINS)
 
 
 def test_ties_nans_and_infinities():
     choices = torch.tensor([-torch.inf, -torch.inf, -torch.inf, -0.0, 0.0, 1.0, torch.inf, torch.nan])
     x = choices[torch.randint(8, (1, 2, 40, 40))]
     x[0, 0, :4, :4] = -torch.inf
-    assert_matches_eager(lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), [x], plugins=PLUGINS)
+    assert_matches_elementwise(lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), [x], plugins=PLUGINS)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -54,7 +58,7 @@ def test_channels_last_at_sizes_below_the_bounds(precision):
     model = torch.nn.Sequential(
         torch.nn.Conv2d(12, 12, 3, 2, 1, groups=12), torch.nn.MaxPool2d(3, 2, 1), torch.nn.AdaptiveAvgPool2d((2, 3))
     )
-    assert_matches_eager(
+    assert_matches_elementwise(
         model,
         [torch.randn(3, 12, 24, 20)],
         more_args=[[torch.randn(1, 12, 9, 13)]],

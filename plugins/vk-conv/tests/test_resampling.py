@@ -1,9 +1,13 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.export import Dim
 
 from vkcore.testing import assert_matches_eager
+
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
 PLUGINS = ["vk-conv"]
 SIZE = (5, 4, 9)
@@ -24,7 +28,7 @@ def resized(x, **options):
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
 def test_nearest(mode):
     inputs = [torch.randn(2, 3, *SIZE[:axes]) for axes in (1, 2, 3)]
-    assert_matches_eager(lambda xs: [resized(x, mode=mode) for x in xs], [inputs], plugins=PLUGINS, tolerance=0)
+    assert_matches_elementwise(lambda xs: [resized(x, mode=mode) for x in xs], [inputs], plugins=PLUGINS, tolerance=0)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +46,7 @@ def test_interpolation(mode, axes, antialias):
     def function(x):
         return [resized(x, mode=mode, align_corners=align, antialias=antialias) for align in (False, True)]
 
-    assert_matches_eager(function, [torch.randn(2, 3, *SIZE[:axes])], plugins=PLUGINS)
+    assert_matches_elementwise(function, [torch.randn(2, 3, *SIZE[:axes])], plugins=PLUGINS)
 
 
 def test_channels_last_at_sizes_below_the_bounds():
@@ -51,7 +55,7 @@ def test_channels_last_at_sizes_below_the_bounds():
         torch.nn.Upsample(scale_factor=2),
         torch.nn.Upsample((7, 5), mode="bilinear"),
     )
-    assert_matches_eager(
+    assert_matches_elementwise(
         model,
         [torch.randn(3, 12, 24, 20)],
         more_args=[[torch.randn(1, 12, 9, 13)]],

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,6 +7,8 @@ from torch import nn
 from vk_linear4bit import dequantized
 
 from vkcore.testing import assert_matches_eager
+
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
 
 def kernels(program):
@@ -27,7 +31,7 @@ class Operands(nn.Module):
 
 def test_epilogue_operands_of_any_layout_and_results_that_others_need():
     inputs = [torch.randn(shape) for shape in [(2, 5, 32)] * 3 + [(5, 1), (5, 2, 6)]]
-    left = kernels(assert_matches_eager(Operands(), inputs))
+    left = kernels(assert_matches_elementwise(Operands(), inputs))
     assert left.pop("aten.linear.default") == 3 and left.pop("aten.relu.default") == 1
     assert set(left) <= {"aten.select.int"}
 
@@ -45,7 +49,7 @@ class Gate(nn.Module):
 def test_a_gate_wide_enough_to_fill_a_large_gpu(precision):
     model = Gate(1056, 9001).requires_grad_(False)
     gate, up = dequantized(model.gate.weight), dequantized(model.up.weight)
-    program = assert_matches_eager(
+    program = assert_matches_elementwise(
         model,
         (torch.randn(1, 1056),),
         reference=lambda x: F.silu(x @ gate.T) * (x @ up.T),

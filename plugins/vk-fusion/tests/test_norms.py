@@ -1,8 +1,12 @@
+import functools
+
 import pytest
 import torch
 from torch.nn import functional as F
 
 from vkcore.testing import assert_matches_eager
+
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
 NORMS = {
     "power": lambda x, w: w * (x.float() * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype),
@@ -15,7 +19,9 @@ NORMS = {
 @pytest.mark.parametrize("name", NORMS)
 @pytest.mark.parametrize(("width", "dtype"), [(1031, torch.float32), (12, torch.float16)])
 def test_rms_norms_are_fused(name, width, dtype):
-    program = assert_matches_eager(NORMS[name], (torch.randn(2, 3, width).to(dtype), torch.randn(width).to(dtype)))
+    program = assert_matches_elementwise(
+        NORMS[name], (torch.randn(2, 3, width).to(dtype), torch.randn(width).to(dtype))
+    )
     assert program.report.ops["vk.rms_norm"] == 1 and "aten.mean.dim" not in program.report.ops
 
 
@@ -23,5 +29,5 @@ def test_a_norm_over_another_axis_is_left_alone_and_a_wider_weight_stays_outside
     def model(x, w):
         return x * (x.pow(2).mean(1, keepdim=True) + 1e-6).rsqrt(), NORMS["power"](x, w)
 
-    program = assert_matches_eager(model, (torch.randn(2, 4, 4), torch.randn(4, 1)))
+    program = assert_matches_elementwise(model, (torch.randn(2, 4, 4), torch.randn(4, 1)))
     assert program.report.ops["vk.rms_norm"] == program.report.ops["aten.mean.dim"] == 1

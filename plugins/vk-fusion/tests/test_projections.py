@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from torch.nn import functional as F
 from vk_linear4bit import dequantized
 
 from vkcore.testing import assert_matches_eager
+
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
 
 def kernels(program):
@@ -37,7 +40,7 @@ def check_block(joined, quantize, **options):
     reference = copy.deepcopy(block)
     for weight in reference.parameters() if quantize else ():
         weight.data = dequantized(weight) if weight.ndim == 2 else weight.data
-    return assert_matches_eager(
+    return assert_matches_elementwise(
         block,
         (torch.randn(1, 3, 64),),
         more_args=[(torch.randn(1, rows, 64) * 300,) for rows in (1, 70)],

@@ -1,8 +1,12 @@
+import functools
+
 import torch
 from torch import nn
 from torch.export import Dim
 
 from vkcore.testing import assert_matches_eager
+
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
 
 class LastRow(nn.Module):
@@ -18,7 +22,7 @@ class LastRow(nn.Module):
 
 def test_only_kept_rows_are_computed():
     rows = Dim("rows", min=3, max=9)
-    program = assert_matches_eager(
+    program = assert_matches_elementwise(
         LastRow(),
         (torch.randn(2, 5, 8), torch.randn(5, 1)),
         more_args=[(torch.randn(2, 9, 8), torch.randn(9, 1))],

@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from vk_linear4bit import dequantized
 
 import vkcore
 from vkcore.testing import assert_matches_eager
+
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
 
 def as_quantized(model, group_size=32):
@@ -20,7 +23,9 @@ def as_quantized(model, group_size=32):
 
 def check(model, args, group_size=32, **options):
     reference = as_quantized(model, group_size)
-    return assert_matches_eager(model, args, reference=reference, quantize="int4", group_size=group_size, **options)
+    return assert_matches_elementwise(
+        model, args, reference=reference, quantize="int4", group_size=group_size, **options
+    )
 
 
 @pytest.mark.parametrize(("precision", "hidden"), [("fp32", ""), ("fp16", ""), ("fp16", "matrix,dot")])

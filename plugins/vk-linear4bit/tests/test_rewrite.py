@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import pytest
 import torch
@@ -7,6 +8,8 @@ from vk_linear4bit import dequantized
 
 import vkcore
 from vkcore.testing import assert_matches_eager, module_of
+
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
 
 def as_quantized(model, group_size=32):
@@ -19,7 +22,9 @@ def as_quantized(model, group_size=32):
 
 def check(model, args, group_size=32, **options):
     reference = as_quantized(model, group_size)
-    return assert_matches_eager(model, args, reference=reference, quantize="int4", group_size=group_size, **options)
+    return assert_matches_elementwise(
+        model, args, reference=reference, quantize="int4", group_size=group_size, **options
+    )
 
 
 class Tied(nn.Module):
@@ -51,7 +56,7 @@ def test_layers_that_cannot_be_quantized_stay_float_and_say_so():
     assert "0.weight stays float: its 33 columns" in str(program.report)
     huge = nn.Linear(32, 2)
     huge.weight.data[0, 0] = 1e9
-    assert "stays float" in str(assert_matches_eager(huge, (torch.randn(1, 32),), quantize="int4").report)
+    assert "stays float" in str(assert_matches_elementwise(huge, (torch.randn(1, 32),), quantize="int4").report)
 
 
 @pytest.mark.parametrize("options", [{"quantize": "int3"}, {"quantize": "int4", "group_size": 48}])
@@ -77,5 +82,5 @@ class Transposed(nn.Module):
 def test_a_weight_stored_the_other_way_round():
     model = Transposed()
     rounded = dequantized(model.weight.T).T
-    program = assert_matches_eager(model, (torch.randn(2, 32),), reference=lambda x: x @ rounded, quantize="int4")
+    program = assert_matches_elementwise(model, (torch.randn(2, 32),), reference=lambda x: x @ rounded, quantize="int4")
     assert program.report.ops["vk.linear4bit"] == 1

@@ -57,7 +57,7 @@ def test_one_constant_feeds_kernels_packers_pytorch_and_the_caller():
 
 
 def test_one_constant_as_two_arguments_of_one_node():
-    def square_the_weight(graph, context):  # as a pass, since the compiler would fold w * w
+    def square_the_weight(graph, context):  # This is a pass because the compiler would fold w * w.
         (node,) = graph.find("aten.mul.Tensor")
         graph.edit(node, args={"self": node["other"]})
 

@@ -1,8 +1,12 @@
+import functools
+
 import pytest
 import torch
 from torch.export import Dim
 
 from vkcore.testing import assert_matches_eager
+
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
 
 def rotate_half(x, cos, sin):
@@ -52,7 +56,7 @@ FORMS = {rotate_half: 12, chunked: 12, halves: 6, unbound: 6, indexed: 6, stride
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(("axis", "dtype"), [(1, torch.float32), (2, torch.float16)])
 def test_forms_are_fused(form, axis, dtype):
-    """`axis` is that of the sequence."""
+    """`axis` is the axis of the sequence, which may come before or after that of the heads."""
 
     def model(q, k, cos, sin):
         q, k = (x.view(x.shape[0], x.shape[1], -1, 12).transpose(1, axis) for x in (q, k))
@@ -63,7 +67,7 @@ def test_forms_are_fused(form, axis, dtype):
         return tuple(torch.randn(batch, length, width).to(dtype) for width in (48, 24, FORMS[form], FORMS[form]))
 
     sizes = {0: Dim("batch", max=4), 1: Dim("length", max=33)}
-    program = assert_matches_eager(
+    program = assert_matches_elementwise(
         model, inputs(2, 5), more_args=[inputs(1, 1), inputs(4, 33)], dynamic_shapes=[sizes] * 4
     )
     assert program.report.ops["vk.rope"] == program.report.rewrites["vk-rope"] == 2
@@ -72,7 +76,9 @@ def test_forms_are_fused(form, axis, dtype):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_one_tensor_of_one_token(form):
-    program = assert_matches_eager(form, (torch.randn(1, 1, 3, 12), torch.randn(FORMS[form]), torch.randn(FORMS[form])))
+    program = assert_matches_elementwise(
+        form, (torch.randn(1, 1, 3, 12), torch.randn(FORMS[form]), torch.randn(FORMS[form]))
+    )
     assert program.report.ops["vk.rope"] == 1
 
 
@@ -89,7 +95,7 @@ class Complex(torch.nn.Module):
 
 def test_complex_multiplication_by_a_constant_table():
     options = {"more_args": [(torch.randn(2, 16, 3, 8),)], "dynamic_shapes": ({1: Dim("length", max=16)},)}
-    assert assert_matches_eager(Complex(), (torch.randn(2, 5, 3, 8),), **options).report.ops["vk.rope"] == 1
+    assert assert_matches_elementwise(Complex(), (torch.randn(2, 5, 3, 8),), **options).report.ops["vk.rope"] == 1
 
 
 LOOKALIKES = {
@@ -110,7 +116,9 @@ LOOKALIKES = {
 
 @pytest.mark.parametrize("name", LOOKALIKES)
 def test_lookalikes_are_left_alone(name):
-    program = assert_matches_eager(LOOKALIKES[name], (torch.randn(2, 3, 8, 8), torch.randn(8, 8), torch.randn(8, 8)))
+    program = assert_matches_elementwise(
+        LOOKALIKES[name], (torch.randn(2, 3, 8, 8), torch.randn(8, 8), torch.randn(8, 8))
+    )
     assert "vk.rope" not in program.report.ops
 
 
@@ -119,5 +127,5 @@ def test_an_intermediate_used_elsewhere_is_still_computed():
         swapped = torch.cat((-x[..., 4:], x[..., :4]), -1)
         return x * cos + swapped * sin, swapped
 
-    program = assert_matches_eager(model, (torch.randn(2, 3, 5, 8), torch.randn(5, 8), torch.randn(5, 8)))
+    program = assert_matches_elementwise(model, (torch.randn(2, 3, 5, 8), torch.randn(5, 8), torch.randn(5, 8)))
     assert program.report.ops["vk.rope"] == program.report.ops["aten.cat.default"] == 1

@@ -1,8 +1,12 @@
+import functools
+
 import pytest
 import torch
 
 import vkcore
 from vkcore.testing import assert_matches_eager, isolated_registry
+
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +27,7 @@ def test_items_of_integer_inputs_are_worked_out_on_the_host(dtype):
 
     rows = [[7, 3, 2], [0, 200, 1], [255, 0, 255]] + [[-7, 3, 2], [7, 0, -2]] * dtype.is_signed
     args, *more = [(torch.randn(3), torch.tensor(row, dtype=dtype)) for row in rows]
-    program = assert_matches_eager(function, args, more_args=more)
+    program = assert_matches_elementwise(function, args, more_args=more)
     assert program.report.partitions == 1
     assert sum(program.report.ops.values()) <= 4
     with vkcore.load(program) as model, pytest.raises(vkcore.VkcoreError, match="division by zero"):
@@ -31,5 +35,5 @@ def test_items_of_integer_inputs_are_worked_out_on_the_host(dtype):
 
 
 def test_an_item_that_the_gpu_computes_splits_the_program_and_needs_no_pytorch():
-    report = assert_matches_eager(lambda x: x * (x > 0).sum().item(), [torch.randn(9)]).report
+    report = assert_matches_elementwise(lambda x: x * (x > 0).sum().item(), [torch.randn(9)]).report
     assert report.partitions == 2

@@ -1,8 +1,12 @@
+import functools
+
 import pytest
 import torch
 from torch.export import Dim
 
 from vkcore.testing import assert_matches_eager, isolated_registry
+
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
 
 @pytest.fixture(autouse=True)
@@ -19,5 +23,5 @@ def test_arithmetic_on_sizes_and_plain_integers():
 
     more = [(torch.randn(rows), n) for rows, n in ((2, 2), (7, 0), (3, 100))]
     shapes = ({0: Dim("rows", min=1, max=9)}, Dim.DYNAMIC)
-    program = assert_matches_eager(function, (torch.randn(5), 4), more_args=more, dynamic_shapes=shapes)
+    program = assert_matches_elementwise(function, (torch.randn(5), 4), more_args=more, dynamic_shapes=shapes)
     assert program.report.partitions == 1

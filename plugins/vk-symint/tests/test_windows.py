@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -6,6 +8,8 @@ from torch.export import Dim
 
 import vkcore
 from vkcore.testing import assert_matches_eager, assert_same, isolated_registry
+
+assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +40,7 @@ def step(n, pos):
 def test_a_cache_written_at_a_position(disable):
     more = [step(1, 5), step(8, 6), step(2, 14), step(1, 15), step(1, 0)]
     shapes = ({1: Dim("n", min=1, max=8)}, None)
-    program = assert_matches_eager(Cache(), step(5, 0), more_args=more, dynamic_shapes=shapes, disable=disable)
+    program = assert_matches_elementwise(Cache(), step(5, 0), more_args=more, dynamic_shapes=shapes, disable=disable)
     if disable:
         return
     assert program.report.partitions == 1
@@ -60,7 +64,9 @@ def test_selects_and_slices_follow_pythons_rules():
         return x.t().select(0, i), x[1, i:], x[:, : i + 1][:, i - 1 :].sum(1), y
 
     x = torch.randn(3, 5)
-    program = assert_matches_eager(function, (x, torch.tensor(2)), more_args=[(x, torch.tensor(i)) for i in (0, 4, -2)])
+    program = assert_matches_elementwise(
+        function, (x, torch.tensor(2)), more_args=[(x, torch.tensor(i)) for i in (0, 4, -2)]
+    )
     assert program.report.partitions == 1
     assert {"vk.read_window", "vk.write_window"} <= program.report.ops.keys()
     with vkcore.load(program) as model:
@@ -82,5 +88,5 @@ def test_a_position_kept_in_a_buffer():
             self.count += 1
             return self.rows * 1.5
 
-    program = assert_matches_eager(Log(), [torch.randn(2)], more_args=[[torch.randn(2)] for _ in range(6)])
+    program = assert_matches_elementwise(Log(), [torch.randn(2)], more_args=[[torch.randn(2)] for _ in range(6)])
     assert program.report.partitions == 1
