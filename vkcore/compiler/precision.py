@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 
 from vkcore.program.arrays import to_torch
 from vkcore.program.graph import Graph, Node, Value, values_in
-from vkcore.registry.context import PassContext
+from vkcore.records import PassContext
 
 _HALF_MAX = 65504.0
 

@@ -9,7 +9,7 @@ import torch
 
 from vkcore.errors import VkcoreError
 from vkcore.program import aten
-from vkcore.registry.records import Decomposition
+from vkcore.records import Decomposition
 from vkcore.registry.registry import Registry
 
 Table = dict[Any, Callable[..., Any]]

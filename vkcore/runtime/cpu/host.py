@@ -12,7 +12,7 @@ from vkcore.program import scalars
 from vkcore.program.dtypes import NUMPY
 from vkcore.program.graph import Dim, Node, Value, map_values, values_in
 from vkcore.program.report import describe
-from vkcore.registry.records import HostOp
+from vkcore.records import HostOp
 from vkcore.registry.registry import Registry
 
 _SCALAR_TYPES = {"int": int, "float": float, "bool": bool}

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from vkcore.errors import VkcoreError
 from vkcore.program.arrays import to_torch
 from vkcore.program.dtypes import NUMPY
-
-if TYPE_CHECKING:  # a program with no GPU partition must not need the Vulkan loader
-    from vkcore.runtime.memory.heap import Allocation
 
 
 class DeviceTensor:
@@ -21,7 +18,8 @@ class DeviceTensor:
     Any model on that device takes it as an argument. It outlives the model that made it, and is freed when dropped.
     """
 
-    def __init__(self, memory: Allocation, shape: tuple[int, ...], dtype: str) -> None:
+    def __init__(self, memory: Any, shape: tuple[int, ...], dtype: str) -> None:
+        # `memory` is an Allocation of heap.py, which imports this module and needs the Vulkan loader.
         # The memory is written only once. A model that writes to this tensor gives it other memory when it is done,
         # so a call that fails leaves the tensor as it was.
         self._memory, self._shape, self._dtype = memory, shape, dtype

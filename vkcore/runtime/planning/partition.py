@@ -10,7 +10,7 @@ from vkcore.kernel.features import Features
 from vkcore.kernel.resize import blamed_on, check_at_example
 from vkcore.program.graph import Graph, Node, Value, values_in
 from vkcore.program.report import describe, stages
-from vkcore.registry.records import OpImpl, ResizeFn
+from vkcore.records import OpImpl, ResizeFn
 from vkcore.registry.registry import Registry
 
 

@@ -1,3 +1,0 @@
-"""Moved to vkcore.records."""
-
-from vkcore.records import *  # noqa: F403
