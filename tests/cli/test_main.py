@@ -50,6 +50,14 @@ def test_broken_commands_stop_no_other(vkcore, install):
     assert "vk-bad: its command" in vkcore("plugins").out
 
 
+def test_a_plugin_can_add_a_group_of_commands(vkcore, install):
+    source = GREET + "group = typer.Typer(help='Manners.')\ngroup.command()(greet)\n"
+    install("vk-good", source, "[vkcore.commands]\nmanners = vk_good:group")
+    assert "Manners." in vkcore("--help").out
+    assert vkcore("manners", "greet", "you").out == "hello you\n"
+    assert vkcore("manners", "greet", "you", "--fail").refusal() == "error: Asked to fail.\n"
+
+
 def test_plugins_names_each_fault_and_the_way_to_disable_it(vkcore, install):
     install("vk-broken", "import not_there", "[vkcore]\nx = vk_broken")
     install("vk-future", "VKCORE_API = 99", "[vkcore]\nx = vk_future")

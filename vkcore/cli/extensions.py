@@ -1,4 +1,7 @@
-"""Commands that plugins add through the entry-point group `vkcore.commands`."""
+"""Commands that plugins add through the entry-point group `vkcore.commands`.
+
+An entry is a function, or a `typer.Typer` whose commands become subcommands.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,7 @@ class Extension:
         try:
             # Build the command alone now. Otherwise a bad parameter of its own would later break every command.
             trial = typer.Typer()
-            trial.command(self.name)(self._load())
+            self._register(trial)
             typer.main.get_command(trial)
         except (Exception, SystemExit) as error:
             return f"{type(error).__name__}: {first_line(error)}"
@@ -37,7 +40,7 @@ class Extension:
 
     def add_to(self, app: typer.Typer) -> None:
         if not self.problem:
-            app.command(self.name)(self._load())
+            self._register(app)
             return
         owners = " or ".join(self.loaders)
 
@@ -47,8 +50,12 @@ class Extension:
         anything = {"ignore_unknown_options": True, "allow_extra_args": True}
         app.command(self.name, help="Broken: run it to see why.", context_settings=anything)(refuse)
 
-    def _load(self) -> Command:
-        return next(iter(self.loaders.values()))()
+    def _register(self, app: typer.Typer) -> None:
+        command = next(iter(self.loaders.values()))()
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=self.name)
+        else:
+            app.command(self.name)(command)
 
 
 def installed() -> dict[str, Extension]:

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
-from vk_llm import building
+from vk_llm import building, entries
+from vk_llm.cache_commands import list_models, remove
 from vk_llm.commands import Quantize, chat, generate
 from vk_llm.recipe import Recipe
 from vk_llm.source import Source, fingerprint
@@ -101,6 +102,62 @@ def test_int4_has_its_own_entry(run, folder):
     subprocess.run([sys.executable, "-c", load, small], check=True)
 
 
+def test_another_context_compiles_and_stores_nothing(run, folder, expected):
+    run(folder)
+    for context in (24, 61):
+        result = run(folder, context=context)
+        assert result.out == expected("Hi") and "Compiling" not in result.err
+    with pytest.raises(VkcoreError, match="context of 12 tokens is full"):
+        run(folder, context=12)
+    assert len(list(Path(os.environ["VKCORE_CACHE"]).glob(f"llm/{Path(folder).name}-none-*/*.vkp"))) == 1
+
+
+def test_the_default_context_is_one_that_the_model_is_right_for(run, copied, expected):
+    rates = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1] * 8, "long_factor": [3] * 8}
+    rates |= {"original_max_position_embeddings": 40, "attention_factor": 1.0, "factor": 2.4}
+    edit_json(copied / "config.json", rope_parameters=rates)
+    with pytest.raises(VkcoreError, match="context of at most 40"):
+        run(copied, context=41)
+    first = run(copied)
+    assert first.out == expected("Hi") and "checking the architecture" in first.err and "tracing" in first.err
+    with pytest.raises(VkcoreError, match="the context holds 40"):
+        run(copied, "x" * 50)
+    with pytest.raises(VkcoreError, match="context of at most 40"):
+        run(copied, context=41)
+
+
+def test_cache_list_and_remove(run, folder, monkeypatch, tmp_path, capsys):
+    def listed():
+        capsys.readouterr()
+        list_models(as_json=True)
+        return json.loads(capsys.readouterr().out)
+
+    run(folder)
+    (home,) = Path(os.environ["VKCORE_CACHE"]).glob(f"llm/{Path(folder).name}-none-*")
+    monkeypatch.setenv("VKCORE_CACHE", str(tmp_path))
+    assert listed() == []
+    shutil.copytree(home, tmp_path / "llm" / home.name)
+    (tmp_path / "llm/Old-Model-int4-0123").mkdir()
+    (tmp_path / "llm/Old-Model-int4-0123/4567.vkp").write_bytes(b"from a version that wrote no label")
+    ours, old = listed()
+    assert (ours["model"], ours["quantize"], ours["contexts"]) == (folder, "none", [[3, 96]])
+    assert ours["bytes"] > next(home.glob("*.vkp")).stat().st_size and old["model"] == "Old-Model"
+    list_models()
+    assert re.search(f"{re.escape(folder)} +none +3-96 +[\\d.]+ kB", capsys.readouterr().out)
+    for arguments, message in [
+        ((), "either"),
+        (([folder, "a/b"],), "not hold a/b"),
+        (([folder], Quantize.int4), "int4"),
+    ]:
+        with pytest.raises(VkcoreError, match=message):
+            remove(*arguments)
+    assert len(listed()) == 2
+    remove([os.path.relpath(folder)])
+    assert listed() == [old] and Path(folder, "config.json").exists()
+    remove(everything=True)
+    assert listed() == [] and not list(tmp_path.glob("llm/*/*.vkp"))
+
+
 def test_a_full_context_keeps_the_text(run, folder, expected, capsys):
     with pytest.raises(VkcoreError, match=r"context of 96 tokens is full.*--context"):
         run(folder, "x" * 85, max_tokens=50)
@@ -164,7 +221,8 @@ def test_changed_files_are_compiled_again_and_stop_tokens_end_a_reply(run, copie
     text = run(copied).out
     edit_json(copied / "generation_config.json", eos_token_id=[257, tokenizer.convert_tokens_to_ids(text[4])])
     assert run(copied).out == expected("Hi").partition(text[4])[0]
-    assert len(list(Path(os.environ["VKCORE_CACHE"]).glob("llm/model-none-*/*.vkp"))) == 1
+    home = entries.home_of(Recipe(Source.of(str(copied)), "none", None, trust_remote_code=False))
+    assert len(list(home.glob("*.vkp"))) == 1
 
 
 def test_a_changed_shard_in_a_subfolder_is_compiled_again(run, copied, expected):

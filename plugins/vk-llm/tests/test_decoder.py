@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from vk_llm.abilities import Abilities
+from vk_llm.chunks import cut, usual_lengths
 from vk_llm.decoder import ContextFull, Decoder
 from vk_llm.export import compile_decoder
 from vk_llm.sampling import Sampling
@@ -29,6 +31,67 @@ def test_any_prompt_length_matches_transformers(decoder, eager_greedy, length):
     tokens, logits = eager_greedy(PROMPT[:length], 6)
     assert list(decoder.generate(PROMPT[:length], 6)) == tokens
     assert_same(torch.from_numpy(decoder.logits()), logits)
+
+
+def test_no_length_records_anything_once_the_decoder_is_made(program, eager_greedy):
+    with vkcore.load(program, check=False) as model:
+        decoder = Decoder(model, context=CONTEXT, chunk=CHUNK)
+        recordings = model.stats["recordings"]
+        for length in range(1, len(PROMPT) + 1):
+            assert list(decoder.generate(PROMPT[-length:], 2)) == eager_greedy(PROMPT[-length:], 2)[0]
+        assert model.stats["recordings"] == recordings > 0
+
+
+def test_preparing_for_one_prompt(program):
+    with vkcore.load(program, check=False) as model:
+        decoder = Decoder(model, context=CONTEXT, chunk=CHUNK, prepare=False)
+        assert model.stats["recordings"] == 0
+        decoder.prepare(8)
+        recordings = model.stats["recordings"]
+        list(decoder.generate(PROMPT[:8], 3))
+        assert model.stats["recordings"] == recordings
+        decoder.prepare()
+        assert model.stats["recordings"] > recordings
+
+
+@pytest.mark.parametrize("context, chunk", [(CONTEXT, 512), (CONTEXT, 3), (14, CHUNK)])
+def test_a_padded_chunk_at_the_end_of_the_context(decoder, eager_greedy, context, chunk):
+    other, ids = Decoder(decoder.model, context=context, chunk=chunk), list(range(30, 30 + context))
+    list(other.generate(ids[:-3], 1))
+    list(other.generate(ids[-3:], 1, position=context - 3))
+    assert_same(torch.from_numpy(other.logits()), eager_greedy(ids, 1)[1])
+
+
+def test_padding_does_not_need_the_fused_cache_write(llama, eager_greedy):
+    program = compile_decoder(llama, context=CONTEXT, chunk=16, plugins=["vk-aten", "vk-asserts"])
+    assert Abilities.read(program.metadata).pads
+    with vkcore.load(program) as model:
+        decoder = Decoder(model, context=CONTEXT, prepare=False)
+        assert list(decoder.generate(PROMPT, 3)) == eager_greedy(PROMPT, 3)[0]
+        assert_same(torch.from_numpy(decoder.logits()), eager_greedy(PROMPT, 3)[1])
+
+
+@pytest.mark.parametrize("longest", [1, 5, 64, 100, 512])
+@pytest.mark.parametrize("pads", [False, True])
+def test_chunks_cover_the_prompt_with_few_lengths(longest, pads):
+    lengths = usual_lengths(longest)
+    assert lengths == sorted(set(lengths)) and lengths[-1] == longest and len(lengths) <= 14
+    for count in range(1, 2 * longest + 2):
+        chunks = cut(count, lengths, pads)
+        assert [start + row for start, held, _ in chunks for row in range(held)] == list(range(count))
+        assert all(rows in lengths and held <= rows < min(2 * held, held + 64) for _, held, rows in chunks)
+        assert len(chunks) == -(-count // longest) if pads else all(held == rows for _, held, rows in chunks)
+
+
+def test_one_program_serves_many_contexts(llama, eager_greedy):
+    program = compile_decoder(llama, context=CONTEXT, max_context=96, fallback=False, metadata={"own": "kept"})
+    assert Abilities.read(program.metadata).max_context == 96 and program.metadata["own"] == "kept"
+    for context, sizes in ((CONTEXT, None), (5, {"context": 5}), (70, {"context": 70})):
+        with vkcore.load(program, sizes=sizes) as model:
+            decoder, ids = Decoder(model, context=context, prepare=False), list(range(10, 9 + context))
+            assert list(decoder.generate(ids, 2)) == eager_greedy(ids, 2)[0]
+            assert_same(torch.from_numpy(decoder.logits()), eager_greedy(ids, 2)[1])
+            assert model.read_buffer("layers.0.key_cache").shape[2] == context
 
 
 def test_the_checkpoint_is_neither_changed_nor_widened(program, llama):

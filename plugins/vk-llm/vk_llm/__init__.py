@@ -1,4 +1,4 @@
-"""Generate text with Hugging Face language models: `export.compile_decoder`, `decoder.Decoder`, and two commands."""
+"""Generate text with Hugging Face language models: `export.compile_decoder`, `decoder.Decoder`, and commands."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +7,7 @@ from vkcore import hookimpl
 
 VKCORE_API = 1
 
-# The hooks import the kernel when called: `vkcore --help` imports this package, and must not wait for NumPy.
+# `vkcore --help` imports this package and must not wait for NumPy, so the hooks import the kernel when they run.
 
 
 @hookimpl

@@ -1,4 +1,7 @@
-"""From a model's files to its program and codec. Only a cache miss imports this, and with it torch and Transformers."""
+"""Compiles a model's files into a program and a codec.
+
+This module imports torch and Transformers, so it is imported only when the cache does not hold the model.
+"""
 
 from __future__ import annotations
 
@@ -10,9 +13,9 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from vk_llm import console
-from vk_llm.errors import failing_as
+from vk_llm.errors import ContextTooLong, failing_as
 from vk_llm.export import compile_decoder
-from vk_llm.recipe import Recipe
+from vk_llm.recipe import MAX_CONTEXT, Recipe
 from vk_llm.text import Codec
 from vkcore import Program, VkcoreError
 
@@ -22,7 +25,7 @@ _CHECK_FILES = "Check that the model's files are whole."
 
 
 def read_config(folder: Path, recipe: Recipe) -> Any:
-    """Refuses what cannot run, before its weights are downloaded."""
+    """The model's config. A model that cannot run is refused here, before its weights are downloaded."""
     name = recipe.source.name
     transformers.logging.set_verbosity_error()
     with failing_as(f"Cannot read the config.json of {name}", "Give a model in the format of Transformers."):
@@ -59,7 +62,7 @@ def _refuse_quantized(name: str, fields: dict[str, Any]) -> None:
 
 
 def _choose_own_kernels(config: Any) -> None:
-    """A config can name kernels that need CUDA, or a hub repository, whose code Transformers would fetch and run."""
+    """Drops kernels that the config names if they need CUDA, or are code that Transformers would fetch and run."""
     for name in ("_attn_implementation", "_experts_implementation"):
         if getattr(config, name, None) not in (None, "eager", "sdpa", "batched_mm", "grouped_mm"):
             setattr(config, name, None)
@@ -68,17 +71,22 @@ def _choose_own_kernels(config: Any) -> None:
             _choose_own_kernels(part)
 
 
-def choose_context(config: Any, asked: int | None) -> int:
+def check_context(config: Any, asked: int | None) -> None:
+    if asked and asked > _positions(config):
+        raise VkcoreError(f"This model has only {_positions(config)} positions. Give a --context of at most that.")
+
+
+def _positions(config: Any) -> int:
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
-    if asked and limit and asked > limit:
-        raise VkcoreError(f"This model has only {limit} positions. Give a --context of at most that.")
-    return asked or min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT)
+    return limit if isinstance(limit, int) and limit > 0 else MAX_CONTEXT
 
 
-def build(folder: Path, config: Any, context: int, recipe: Recipe) -> tuple[Program, Codec]:
+def build(folder: Path, config: Any, recipe: Recipe) -> tuple[Program, Codec, int]:
+    """The program, the codec, and the context that this model gets when the user asks for none."""
     name, trust = recipe.source.name, recipe.trust_remote_code
-    transformers.logging.disable_progress_bar()  # not sooner, since this also hides the hub's download bars
-    with console.progress("Compiling (once for each model and options)"):
+    transformers.logging.disable_progress_bar()  # this also hides the hub's download bars, so it comes after them
+    with console.stages("Compiling (once for each model and options)") as begin:
+        begin("reading the checkpoint")
         with failing_as(f"Cannot load the tokenizer of {name}", _CHECK_FILES):
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
         with failing_as(f"Cannot load the weights of {name}", _CHECK_FILES):
@@ -88,7 +96,7 @@ def build(folder: Path, config: Any, context: int, recipe: Recipe) -> tuple[Prog
                 dtype="auto",
                 trust_remote_code=trust,
                 output_loading_info=True,
-                ignore_mismatched_sizes=True,  # refused below, by name
+                ignore_mismatched_sizes=True,  # so that the error below can name the weight
             )
         if missing := sorted(loading["missing_keys"]):
             raise VkcoreError(f"{name} lacks weights of a causal language model, such as {missing[0]}. {_CHECK_FILES}")
@@ -97,7 +105,14 @@ def build(folder: Path, config: Any, context: int, recipe: Recipe) -> tuple[Prog
                 f"The weights of {name} do not fit its config.json, such as {unfit[0][0]}. {_CHECK_FILES}"
             )
         codec = codec_of(tokenizer, model.generation_config.eos_token_id)
-        return compile_decoder(model, context=context, **_COMPILE_OPTIONS[recipe.quantize]), codec
+        options = _COMPILE_OPTIONS[recipe.quantize] | {"max_context": _positions(config), "progress": begin}
+        default = min(DEFAULT_CONTEXT, _positions(config))
+        try:
+            return compile_decoder(model, context=recipe.context or default, **options), codec, default
+        except ContextTooLong as error:
+            if recipe.context:
+                raise
+            return compile_decoder(model, context=error.limit, **options), codec, error.limit
 
 
 def codec_of(tokenizer: Any, end_ids: int | list[int] | None) -> Codec:

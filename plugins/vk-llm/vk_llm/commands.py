@@ -14,7 +14,7 @@ import typer
 
 from vk_llm import console
 from vk_llm.errors import ContextFull
-from vk_llm.recipe import Recipe
+from vk_llm.recipe import MAX_CONTEXT, Recipe
 from vk_llm.sampling import Sampling
 from vk_llm.source import Source
 from vkcore import VkcoreError
@@ -39,7 +39,7 @@ System = Annotated[str | None, typer.Option(help="A system message.")]
 Context = Annotated[
     int | None,
     typer.Option(
-        min=1, max=1 << 24, help="Tokens of prompt and reply together.  [default: 4096, or the model's limit]"
+        min=1, max=MAX_CONTEXT, help="Tokens of prompt and reply together.  [default: 4096, or the model's limit]"
     ),
 ]
 Device = Annotated[str | None, typer.Option(help="An index or part of a name, as `vkcore devices` lists them.")]
@@ -84,7 +84,7 @@ def generate(
             ids = codec.encode_chat([*_opening(system), {"role": "user", "content": text}], context=entry.context)
     except ContextFull as error:
         raise VkcoreError(f"{error} Shorten it, or {_LARGER_CONTEXT}.") from error
-    session = Session(store.load(recipe, entry, device), codec, sampling, max_tokens)
+    session = Session(store.load(recipe, entry, device, len(ids)), codec, sampling, max_tokens)
     with session.decoder.model, closing(session.reply(ids, continues=raw)) as pieces:
         try:
             for piece in console.with_wait_shown(pieces):

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ def note(text: str) -> None:
 
 
 def show(text: str) -> None:
-    """A model's text must not steer the terminal, nor fail on one that lacks a character."""
+    """Prints a model's text. A terminal gets no control codes, and characters that it lacks are replaced."""
     text = _CONTROLS.sub("", text) if sys.stdout.isatty() else text
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
@@ -27,22 +28,39 @@ def show(text: str) -> None:
 
 @contextmanager
 def progress(label: str) -> Iterator[Callable[[int, int], None]]:
-    """A bar, which pulses until it is told (done, total). Away from a terminal, one line."""
+    """Shows a bar, and yields a function that takes (done, total). Without a terminal it prints only the label."""
     if not sys.stderr.isatty():
         note(f"{label}...")
         yield lambda done, total: None
         return
+    with _bar(label) as update:
+        yield lambda done, total: update(completed=done, total=total)
+
+
+@contextmanager
+def stages(label: str) -> Iterator[Callable[[str], None]]:
+    """Shows a long task, and yields a function to call with the name of each stage as it begins."""
+    if not sys.stderr.isatty():
+        note(f"{label}...")
+        yield lambda stage: note(f"  {stage}")
+        return
+    with _bar(label) as update:
+        yield lambda stage: update(description=f"{label}: {stage}", refresh=True)
+
+
+@contextmanager
+def _bar(label: str) -> Iterator[Callable[..., None]]:
+    """The bar pulses until it is given a total."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
-    columns = (label, BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    columns = ("{task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bars:
-        task = bars.add_task(label, total=None)
-        yield lambda done, total: bars.update(task, completed=done, total=total)
+        yield partial(bars.update, bars.add_task(label, total=None))
 
 
 def with_wait_shown(pieces: Iterator[str]) -> Iterator[str]:
-    """On a terminal, a bar pulses until the first piece: the driver may have shaders to compile."""
+    """On a terminal, shows a bar until the first piece comes, since a long prompt can take a while."""
     if sys.stderr.isatty():
         with progress("Reading the prompt"):
             first = next(pieces, "")
@@ -57,7 +75,7 @@ def stdin() -> Any:
 
 
 def read_prompt(path: Path | None) -> str:
-    """A file's text, or for None that of stdin, without its BOM and final line ends, and with LF for the others."""
+    """Reads a file, or stdin if `path` is None. The BOM and final line ends are dropped, and CRLF becomes LF."""
     data = path.read_bytes() if path else stdin().buffer.read()
     try:
         return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read().rstrip("\n")
@@ -71,7 +89,7 @@ def read_turns() -> Iterator[str]:
         stream = stdin().buffer
         encoding = json.detect_encoding(stream.peek(4)) if hasattr(stream, "peek") else "utf-8-sig"
         try:
-            # Bytes that are not UTF-8 get through, so that the turns ahead of them are answered before the refusal.
+            # Bytes that are not UTF-8 are refused later, by the codec, so that the turns before them get answers.
             yield from filter(None, map(str.strip, io.TextIOWrapper(stream, encoding, "surrogateescape")))
         except UnicodeError as error:
             raise VkcoreError("Standard input is not UTF-8 text. Save it as UTF-8.") from error

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from vk_llm.abilities import Abilities
+from vk_llm.chunks import Chunk, cut, usual_lengths
 from vk_llm.errors import ContextFull
 from vk_llm.inputs import step_inputs
 from vk_llm.sampling import GREEDY, Sampling
@@ -16,23 +18,47 @@ from vkcore import VkcoreError
 if TYPE_CHECKING:
     from vkcore import Model
 
+__all__ = ["DEFAULT_CHUNK", "ContextFull", "Decoder", "check_sizes", "step_inputs"]
 DEFAULT_CHUNK = 512
 
 
 class Decoder:
-    """`context` and `chunk` are those that the model was compiled with. It runs one generation at a time."""
+    """Runs one generation at a time. `context` must be at most the one that the model was compiled or loaded with.
 
-    def __init__(self, model: Model, *, context: int, chunk: int = DEFAULT_CHUNK) -> None:
+    A prompt goes to the model in chunks of at most `chunk` tokens. The chunks have only a few lengths, and all of them
+    are prepared here, so that no prompt has to wait for a plan or a pipeline. `prepare=False` leaves that for later.
+    """
+
+    def __init__(self, model: Model, *, context: int, chunk: int = DEFAULT_CHUNK, prepare: bool = True) -> None:
         check_sizes(context, chunk)
         self.model, self.context, self.chunk = model, context, chunk
+        abilities = Abilities.read(model.metadata)
+        self._pads = bool(abilities and abilities.pads)
+        longest = min(chunk, context)
+        # Nobody checked that an older program gives the same logits for other cuts, so it takes chunks as they come.
+        self._lengths = usual_lengths(min(longest, abilities.chunk)) if abilities else list(range(1, longest + 1))
+        self._usual_lengths = self._lengths if abilities else [1]
+        if prepare:
+            self.prepare()
+
+    def prepare(self, prompt_length: int | None = None, progress: Callable[[int, int], None] | None = None) -> None:
+        """Make the plans and pipelines for decoding, and for prompts of any length or of `prompt_length` alone.
+
+        `progress(done, total)` is told how many pipelines have been created.
+        """
+        lengths = set(self._usual_lengths)
+        if prompt_length is not None:
+            lengths = {1, *(chunk.rows for chunk in cut(max(prompt_length, 0), self._lengths, self._pads))}
+        blanks = [np.zeros((1, rows), np.int64) for rows in sorted(lengths)]
+        self.model.prepare([self._inputs(tokens, 0, GREEDY, tokens.size) for tokens in blanks], progress)
 
     def generate(
         self, prompt_ids: Sequence[int] | np.ndarray, max_tokens: int, sampling: Sampling = GREEDY, position: int = 0
     ) -> Generator[int, None, None]:
-        """Yield `max_tokens` new tokens, or raise ContextFull after the last that fits.
+        """Yield `max_tokens` new tokens. If the context fills first, raise ContextFull after the last that fits.
 
-        The prompt goes after the first `position` tokens that the cache holds. Afterwards it also holds the prompt and
-        every token yielded but the last.
+        The prompt goes after the first `position` tokens in the cache. Afterwards the cache also holds the prompt and
+        every token that was yielded except the last.
         """
         prompt = np.asarray(prompt_ids)
         if prompt.ndim != 1 or not prompt.size or prompt.dtype.kind not in "iu":
@@ -44,7 +70,7 @@ class Decoder:
         return self._tokens(prompt.astype(np.int64)[None], max_tokens, sampling, position)
 
     def logits(self) -> np.ndarray:
-        """The latest step's logits: once `generate` is exhausted, those that its last token was drawn from."""
+        """The logits of the latest step. Once `generate` has ended, they are those its last token was drawn from."""
         return self.model.read_buffer("logits")
 
     def _tokens(
@@ -52,32 +78,39 @@ class Decoder:
     ) -> Generator[int, None, None]:
         if max_tokens == 0:
             return
-        steps = self._steps(prompt, max_tokens, sampling, position)
-        unanswered = (prompt.size - 1) // self.chunk  # chunks whose token nobody wants
+        chunks = cut(prompt.size, self._lengths, self._pads)
+        steps = self._steps(prompt, chunks, max_tokens, sampling, position)
+        unwanted = len(chunks) - 1  # every chunk gives a token, but only that of the last chunk follows the prompt
         queued = next(steps)
         try:
             while queued is not None:
                 # The GPU starts on the next step while the host handles this one's token.
                 running, queued = queued, next(steps, None)
                 token = int(running.result())
-                if unanswered:
-                    unanswered -= 1
+                if unwanted:
+                    unwanted -= 1
                 else:
                     yield token
         finally:
             if queued is not None:
-                with suppress(VkcoreError):  # nobody asked for its token, so its fault must not reach the next call
+                # Nobody asked for this step's token, so an error in it must not be reported by the next call.
+                with suppress(VkcoreError):
                     queued.result()
         if position + prompt.size + max_tokens - 1 > self.context:
             raise ContextFull(f"The context of {self.context} tokens is full.")
 
-    def _steps(self, prompt: np.ndarray, max_tokens: int, sampling: Sampling, position: int) -> Iterator[Any]:
-        """Submits each step as it is asked for."""
-        for start in range(0, prompt.size, self.chunk):
-            yield self.model.submit(*step_inputs(prompt[:, start : start + self.chunk], position + start, sampling))
+    def _steps(
+        self, prompt: np.ndarray, chunks: list[Chunk], max_tokens: int, sampling: Sampling, position: int
+    ) -> Iterator[Any]:
+        """Submits one call of the model each time that it is advanced."""
+        for start, count, rows in chunks:
+            yield self.model.submit(*self._inputs(prompt[:, start : start + count], position + start, sampling, rows))
         end = position + prompt.size
         for place in range(end, min(end + max_tokens - 1, self.context)):
             yield self.model.submit(*step_inputs(None, place, sampling))
+
+    def _inputs(self, tokens: np.ndarray, position: int, sampling: Sampling, rows: int) -> tuple[np.ndarray, ...]:
+        return step_inputs(tokens, position, sampling, rows if self._pads else None)
 
 
 def check_sizes(context: int, chunk: int) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 
 import vkcore
 from vk_llm import guard
+from vk_llm.abilities import CONTEXT_SIZE, Abilities
 from vk_llm.decoder import DEFAULT_CHUNK, check_sizes
 from vk_llm.inputs import step_inputs
 from vk_llm.sampling import GREEDY, SETTINGS_SIZE
@@ -22,33 +22,49 @@ _EXAMPLE_LENGTH = 3  # torch.export treats a size as fixed if its example is 1, 
 _one_at_a_time = threading.RLock()  # compiling changes attributes of the model and of PyTorch for a while
 
 
-def compile_decoder(model: Any, *, context: int, chunk: int = DEFAULT_CHUNK, **options: Any) -> vkcore.Program:
+def compile_decoder(
+    model: Any, *, context: int, chunk: int = DEFAULT_CHUNK, max_context: int | None = None, **options: Any
+) -> vkcore.Program:
     """A program for `Decoder`, which takes 1 to `chunk` tokens a call and remembers `context` of them.
 
     It computes in float32 whatever the checkpoint's dtype. `options` go to `vkcore.compile`. A model whose results
     would differ from those of Transformers is refused.
+
+    With `max_context`, the program can also be loaded with other contexts up to that, as far as the model allows:
+    `Abilities.read(program.metadata)` tells which.
     """
     check_sizes(context, chunk)
+    if max_context is not None and not (isinstance(max_context, int) and max_context >= context):
+        raise VkcoreError(f"max_context must be an integer of at least the context, {context}; got {max_context!r}.")
     if any(module.training for module in model.modules()):
         raise VkcoreError("The model is in training mode. Call its eval() first.")
+    if callable(progress := options.get("progress")):
+        progress("checking the architecture")
+    failure = None
     with _one_at_a_time:
         probe = Probe.of(model)
-        failure = None
-        for verdict in guard.verdicts(model, context):
+        for verdict in guard.verdicts(model, context, max_context if context >= _EXAMPLE_LENGTH else None):
+            low = min(max(verdict.low, _EXAMPLE_LENGTH), context)
+            abilities = Abilities(min(chunk, verdict.high), verdict.convention.pads, low, verdict.high)
             try:
-                step = Step(model, probe, context, replace(verdict.convention, pads=False))
-                return _compile_step(step, min(chunk, context), options)
+                return _compile_step(Step(model, probe, context, verdict.convention), abilities, options)
             except VkcoreError as error:
-                if error.__cause__ is None:  # PyTorch traced the model, so another convention would not help
-                    raise
+                if low < verdict.high:
+                    continue  # the next verdict has a fixed context
+                if error.__cause__ is None:
+                    raise  # PyTorch could trace the model, so another convention would not help
                 failure = failure or error
     raise VkcoreError(f"{type(model).__name__} cannot be compiled with a KV cache. {failure}") from failure
 
 
-def _compile_step(step: Step, chunk: int, options: dict[str, Any]) -> vkcore.Program:
-    pads = step.convention.pads
-    example = step_inputs(np.zeros((1, _EXAMPLE_LENGTH), np.int64), 0, GREEDY, _EXAMPLE_LENGTH if pads else None)
-    length = torch.export.Dim("length", min=1, max=max(chunk, _EXAMPLE_LENGTH))
-    shapes = ({1: length}, None, {0: length + SETTINGS_SIZE} if pads else None)
+def _compile_step(step: Step, abilities: Abilities, options: dict[str, Any]) -> vkcore.Program:
+    rows = _EXAMPLE_LENGTH if abilities.pads else None
+    example = step_inputs(np.zeros((1, _EXAMPLE_LENGTH), np.int64), 0, GREEDY, rows)
+    length = torch.export.Dim("length", min=1, max=max(abilities.chunk, _EXAMPLE_LENGTH))
+    shapes = ({1: length}, None, {0: length + SETTINGS_SIZE} if abilities.pads else None)
+    options = options | {"metadata": {**(options.get("metadata") or {}), **abilities.as_metadata()}}
+    if abilities.min_context < abilities.max_context:
+        context = torch.export.Dim(CONTEXT_SIZE, min=abilities.min_context, max=abilities.max_context)
+        options["dynamic_buffers"] = {name: {2: context} for name, _ in step.layers.named_buffers("layers")}
     with exportable(step.model):
         return vkcore.compile(step, tuple(map(torch.tensor, example)), dynamic_shapes=shapes, **options)

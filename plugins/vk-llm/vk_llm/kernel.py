@@ -5,7 +5,7 @@ from vkcore.plugin import Call, OpImpl, ResizeFn, Shader, Tensor, tuning
 
 SAMPLE = "vk_llm.sample.default"
 _SHADER = Shader(__file__, "sample")
-_MAX_LOGITS = 1 << 20  # keeps the last workgroup's loops, and its shared memory, within what every driver allows
+_MAX_LOGITS = 1 << 20  # with more, the shader would need longer loops and more shared memory than some drivers allow
 
 
 def resize_sample(logits: Tensor, settings: Tensor) -> tuple[int, ...]:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from vk_llm.source import Source
 
+MAX_CONTEXT = 1 << 24
+
 
 @dataclass(frozen=True)
 class Recipe:

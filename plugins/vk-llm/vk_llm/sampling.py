@@ -14,9 +14,9 @@ _WORD = 2**64 - 1
 
 @dataclass(frozen=True)
 class Sampling:
-    """Temperature 0 is greedy. Otherwise `top_k` (0: off) and then `top_p` (1: off) filter, as in Transformers.
+    """Temperature 0 picks the likeliest token. Otherwise `top_k` and then `top_p` filter, as in Transformers.
 
-    The draw for a position depends on `seed` and that position alone.
+    A `top_k` of 0 and a `top_p` of 1 filter nothing. The random draw depends only on `seed` and the token's position.
     """
 
     temperature: float = 0.0
@@ -41,7 +41,7 @@ class Sampling:
 
 
 def decode(settings: bytes) -> tuple[float, int, float, int]:
-    """Temperature, top-k, top-p and the noise's seed."""
+    """Unpacks what `Sampling.encode` packed: the temperature, top-k, top-p and the seed of the noise."""
     return _ENCODED.unpack(settings)
 
 

@@ -1,4 +1,4 @@
-"""One loaded model answering prompts, with its KV cache reused from each to the next."""
+"""A loaded model that answers prompts. Tokens that a prompt shares with the one before are not computed again."""
 
 import time
 from collections.abc import Generator
@@ -12,16 +12,16 @@ from vk_llm.text import Codec
 class Session:
     def __init__(self, decoder: Decoder, codec: Codec, sampling: Sampling, max_tokens: int) -> None:
         self.decoder, self.codec, self.sampling, self.max_tokens = decoder, codec, sampling, max_tokens
-        self.summary = ""  # of the latest reply
-        self._cached: list[int] = []
+        self.summary = ""  # the counts and speeds of the latest reply
+        self._cached: list[int] = []  # the tokens that the KV cache holds
 
     def reply(self, prompt: list[int], *, continues: bool = False) -> Generator[str, None, None]:
-        """The new text, piece by piece. If it `continues` the prompt's, a space between them is kept."""
+        """Yields the reply in pieces. If it `continues` the prompt's text, a space between the two is kept."""
         with closing(self._tokens(prompt)) as tokens:
             yield from self.codec.stream(tokens, prompt if continues else ())
 
     def forget(self) -> None:
-        """After Ctrl-C, which may have struck inside a step, nothing in the cache can be relied on."""
+        """Empties the KV cache. Call this after Ctrl-C, which may have interrupted a write to it."""
         self._cached = []
         self.decoder.model.reset()
 

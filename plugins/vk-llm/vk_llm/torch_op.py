@@ -1,4 +1,4 @@
-"""The sampling op as PyTorch knows it. This is what the shader must agree with, and what runs where it cannot."""
+"""The sampling op in PyTorch. It is the reference for the shader, and it runs when the plugin is disabled."""
 
 import numpy as np
 import torch

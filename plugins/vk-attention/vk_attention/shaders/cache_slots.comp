@@ -17,7 +17,7 @@ void main() {
     if (gl_LocalInvocationID.x == 0u) is_unordered = 0u;
     barrier();
     for (uint j = gl_LocalInvocationID.x + 1u; j < count; j += WORKGROUP) {
-        if (slot_of(j) <= slot_of(j - 1u)) atomicOr(is_unordered, 1u);
+        if (slot_of(j) < slot_of(j - 1u)) atomicOr(is_unordered, 1u);
     }
     barrier();
     uint i = thread_index();
@@ -28,6 +28,8 @@ void main() {
         slot = 0l;
     }
     bool is_replaced = false;
-    for (uint j = is_unordered != 0u ? i + 1u : count; j < count; j++) is_replaced = is_replaced || slot_of(j) == slot;
+    // If the slots never decrease, as in a padded chunk, only the next row can have the same slot.
+    uint end = is_unordered != 0u ? count : min(i + 2u, count);
+    for (uint j = i + 1u; j < end; j++) is_replaced = is_replaced || slot_of(j) == slot;
     AT_32(slots, i) = is_replaced ? capacity : uint(slot);
 }

@@ -1,0 +1,35 @@
+"""What a program from `compile_decoder` can take. The program carries this in its metadata."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+
+from vk_llm.errors import failing_as
+
+CONTEXT_SIZE = "context"  # the name under which `vkcore.load` takes the context, in `sizes`
+_KEY = "vk-llm"
+
+
+@dataclass(frozen=True)
+class Abilities:
+    chunk: int  # the most tokens in one call
+    pads: bool  # whether a chunk may be padded, as `inputs.step_inputs` does it
+    min_context: int
+    max_context: int  # if this is above `min_context`, the context is chosen when the program is loaded
+
+    def as_metadata(self) -> dict[str, str]:
+        return {_KEY: json.dumps(asdict(self))}
+
+    @staticmethod
+    def read(metadata: Mapping[str, str]) -> Abilities | None:
+        """Returns None for a program from a version of vk-llm that recorded nothing."""
+        if _KEY not in metadata:
+            return None
+        with failing_as("The program's description of its decoder is damaged", "Compile the model again."):
+            stored = json.loads(metadata[_KEY])
+            values = [stored[field.name] for field in fields(Abilities)]
+            if not all(isinstance(value, int) for value in values) or stored["chunk"] < 1:
+                raise ValueError("its sizes are not positive integers")
+            return Abilities(*values)
