@@ -1,6 +1,6 @@
-"""Decode and prefill tokens/s of 4-bit Llamas, beside llama.cpp's Vulkan backend.
+"""Tokens/s and time to the first token of 4-bit Llamas, beside llama.cpp's Vulkan backend.
 
-    python benchmarks/llm.py [SHAPE ...] [--no-peer] [--ablate SHAPE] [--json FILE]
+    python benchmarks/llm.py [SHAPE ...] [--work WORK ...] [--no-peer] [--ablate SHAPE] [--json FILE]
 
 It times the loop that `vkcore generate` runs, by the wall clock, and then checks that run's logits against PyTorch on
 the dequantized weights. All compiling is over before any timing starts.
@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import llama_cpp_peer
+import new_lengths
 import numpy as np
 from llama_shapes import SHAPES, random_llama
 from vk_llm.decoder import Decoder
@@ -38,6 +39,8 @@ class Work(NamedTuple):
 
 WORKS = {"decode 128": Work(0, 128), "prefill 512": Work(512, 0), "decode 128 at depth 4096": Work(0, 128, 4096)}
 DEEP_SHAPES = ("llama-3.2-1b", "tiny")
+NEW_LENGTH_SHAPES = ("llama-3.2-1b", "llama-3.1-8b", "tiny")
+CHOICES = dict(zip(("decode", "prefill", "deep", "lengths"), (*WORKS, new_lengths.LABEL), strict=True))
 FUSIONS = ("kept-rows", "merge-projections", "prologues", "epilogues", "chains")
 WITHOUT_PLUGINS = ["vk-fusion", *(f"vk-fusion:{name}" for name in FUSIONS), "vk-attention", "vk-attention:cache-write"]
 WITHOUT_PLUGINS += ["vk-rope", "vk-prepack", "vk-squeeze"]
@@ -48,8 +51,9 @@ def progress(text: str) -> None:
     print(time.strftime("%X"), text, file=sys.stderr)
 
 
-def works_of(name: str) -> dict[str, Work]:
-    return {label: work for label, work in WORKS.items() if not work.depth or name in DEEP_SHAPES}
+def works_of(name: str, wanted: list[str]) -> dict[str, Work]:
+    works = {label: work for label, work in WORKS.items() if label in wanted}
+    return {label: work for label, work in works.items() if not work.depth or name in DEEP_SHAPES}
 
 
 def context_of(name: str) -> int:
@@ -62,7 +66,10 @@ def compile_to(name: str, without: str, path: Path, threads: int) -> None:
 
     torch.set_num_threads(threads)
     options: dict[str, Any] = {"quantize": "int4", "precision": "fp16", "fallback": False, "disable": without.split()}
-    compile_decoder(random_llama(SHAPES[name]), context=context_of(name), **options).save(path)
+    model = random_llama(SHAPES[name])
+    # As on the command line, the program can be loaded with any context that the model has positions for.
+    options["max_context"] = model.config.max_position_embeddings
+    compile_decoder(model, context=context_of(name), **options).save(path)
 
 
 def time_work(decoder: Decoder, work: Work, vocab: int, rounds: int, runs: int) -> dict[str, Any]:
@@ -81,25 +88,49 @@ def time_work(decoder: Decoder, work: Work, vocab: int, rounds: int, runs: int) 
     return {
         "ours": max(statistics.median(rate for rate, _ in batch) for batch in results),
         "re-recorded": decoder.model.stats["recordings"] - recordings,
-        "ids": ids + results[-1][-1][1][:-1],
-        "logits": decoder.logits(),
+        "checks": [(ids + results[-1][-1][1][:-1], decoder.logits())],
     }
 
 
-def time_ours(name: str, without: str, path: Path) -> list[dict[str, Any]]:
+def time_ours(name: str, without: str, path: Path, wanted: list[str]) -> list[dict[str, Any]]:
     hidden = {"VKCORE_HIDE_FEATURES": without} if without in WITHOUT_FEATURES else {}
+    vocab, is_quick, start = SHAPES[name].vocab, bool(without) or name == "tiny", time.perf_counter()
     with patch.dict(os.environ, hidden), vkcore.load(path) as model:
-        decoder = Decoder(model, context=context_of(name))
-        repeats = (1, 3) if without or name == "tiny" else (ROUNDS, RUNS)
-        rows = [
-            {"shape": name, "without": without, "work": label} | time_work(decoder, work, SHAPES[name].vocab, *repeats)
-            for label, work in works_of(name).items()
-        ]
-        return [row | {"device MiB": model.stats["device_bytes"] / 2**20} for row in rows]
+        loaded = time.perf_counter()
+        decoder = Decoder(model, context=context_of(name), prepare=not without)
+        shared = {
+            "shape": name,
+            "without": without,
+            "load s": loaded - start,
+            "prepare s": time.perf_counter() - loaded,
+        }
+        results = {}
+        if new_lengths.LABEL in wanted and name in NEW_LENGTH_SHAPES and not without:
+            results[new_lengths.LABEL] = new_lengths.time_lengths(
+                decoder, vocab, 1 if is_quick else new_lengths.REPEATS
+            )
+        for label, work in works_of(name, wanted).items():
+            results[label] = time_work(decoder, work, vocab, *((1, 3) if is_quick else (ROUNDS, RUNS)))
+        shared["device MiB"] = model.stats["device_bytes"] / 2**20
+        return [shared | {"work": label} | result for label, result in results.items()]
+
+
+def time_peer(path: Path, rows: list[dict[str, Any]]) -> None:
+    """Adds llama.cpp's figures to the rows of one shape."""
+    works = [WORKS[row["work"]] for row in rows if row["work"] in WORKS]
+    rates = llama_cpp_peer.tokens_per_second(path, works, ROUNDS, RUNS)
+    for row in rows:
+        if row["work"] in WORKS:
+            row["llama.cpp"] = rates[WORKS[row["work"]]]
+        else:
+            row["llama.cpp ms"] = llama_cpp_peer.prompt_milliseconds(path, row["lengths"], new_lengths.REPEATS)
 
 
 def check_logits(name: str, rows: list[dict[str, Any]]) -> None:
-    """Replaces each row's ids and logits with their error against eager float32 PyTorch on Q4_0-rounded weights."""
+    """Replaces each row's checks, which are ids and logits, with their largest error against eager PyTorch.
+
+    The reference runs in float32, on weights that were rounded as Q4_0 rounds them.
+    """
     import torch
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -112,12 +143,14 @@ def check_logits(name: str, rows: list[dict[str, Any]]) -> None:
             scale = torch.where(high > -low, high, low) / -8
             groups.mul_(1 / scale).add_(8.5).floor_().clamp_(0, 15).sub_(8).mul_(scale.half())
     model.to(device)
+
+    @torch.no_grad()
+    def error(ids: list[int], logits: np.ndarray) -> float:
+        expected = model(torch.tensor([ids], device=device), logits_to_keep=1).logits[0, -1].cpu().numpy()
+        return np.abs(logits - expected).max() / np.abs(expected).max()
+
     for row in rows:
-        with torch.no_grad():
-            expected = (
-                model(torch.tensor([row.pop("ids")], device=device), logits_to_keep=1).logits[0, -1].cpu().numpy()
-            )
-        row["logit error"] = float(np.abs(row.pop("logits") - expected).max() / np.abs(expected).max())
+        row["logit error"] = float(np.max([error(*check) for check in row.pop("checks")]))
 
 
 def measure(options: argparse.Namespace, folder: Path) -> list[dict[str, Any]]:
@@ -134,17 +167,25 @@ def measure(options: argparse.Namespace, folder: Path) -> list[dict[str, Any]]:
             job.result()
     progress("compiled")
     paths |= {(options.ablate, feature): paths[options.ablate, ""] for feature in WITHOUT_FEATURES if options.ablate}
-    rows = [row for key, path in paths.items() for row in time_ours(*key, path)]
+    wanted = [CHOICES[choice] for choice in options.work or CHOICES]
+    rows = [row for key, path in paths.items() for row in time_ours(*key, path, wanted)]
     progress("timed vkcore")
     for name in options.shapes if options.peer else ():
-        rates = llama_cpp_peer.tokens_per_second(folder / f"{name}.gguf", works_of(name).values(), ROUNDS, RUNS)
-        for row in rows:
-            if row["shape"] == name and not row["without"]:
-                row["llama.cpp"] = rates[WORKS[row["work"]]]
+        time_peer(folder / f"{name}.gguf", [row for row in rows if row["shape"] == name and not row["without"]])
     progress("checking logits")
     for name in options.shapes:
         check_logits(name, [row for row in rows if row["shape"] == name])
     return rows
+
+
+def print_rates(rows: list[dict[str, Any]]) -> None:
+    print(
+        "| shape | without | work | vkcore | llama.cpp | ratio | logit error | re-recorded | MiB |\n" + "|---" * 9 + "|"
+    )
+    for row in rows:
+        peer = f"{row['llama.cpp']:,.0f} | {row['ours'] / row['llama.cpp']:.2f}" if "llama.cpp" in row else " | "
+        checks = f"{row['logit error']:.1e} | {row['re-recorded']} | {row['device MiB']:,.0f}"
+        print(f"| {row['shape']} | {row['without']} | {row['work']} | {row['ours']:,.0f} | {peer} | {checks} |")
 
 
 def main() -> None:
@@ -152,6 +193,7 @@ def main() -> None:
     parser.add_argument(
         "shapes", nargs="*", default=[name for name in SHAPES if name != "tiny"], help=", ".join(SHAPES)
     )
+    parser.add_argument("--work", action="append", choices=CHOICES, help="time only this work; may be repeated")
     parser.add_argument("--no-peer", dest="peer", action="store_false", help="do not run llama-bench")
     parser.add_argument("--ablate", metavar="SHAPE", help="also time this shape with each optimisation off")
     parser.add_argument("--json", type=Path, help="write the rows to this file")
@@ -163,13 +205,10 @@ def main() -> None:
         rows = measure(options, options.keep or Path(folder))
     if options.json:
         options.json.write_text(json.dumps(rows, indent=1) + "\n")
-    print(
-        "| shape | without | work | vkcore | llama.cpp | ratio | logit error | re-recorded | MiB |\n" + "|---" * 9 + "|"
-    )
-    for row in rows:
-        peer = f"{row['llama.cpp']:,.0f} | {row['ours'] / row['llama.cpp']:.2f}" if "llama.cpp" in row else " | "
-        checks = f"{row['logit error']:.1e} | {row['re-recorded']} | {row['device MiB']:,.0f}"
-        print(f"| {row['shape']} | {row['without']} | {row['work']} | {row['ours']:,.0f} | {peer} | {checks} |")
+    if rates := [row for row in rows if row["work"] in WORKS]:
+        print_rates(rates)
+    if first_tokens := [row for row in rows if row["work"] not in WORKS]:
+        new_lengths.print_table(first_tokens)
     if not all(row["logit error"] < TOLERANCE for row in rows):
         raise SystemExit("The logits of a timed run are wrong.")
 
