@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ from vkcore.kernel.abi import FIRST_NUMBER_SLOT, NO_TYPE, TYPE_CODES
 from vkcore.kernel.shader import Shader
 from vkcore.kernel.tensor import Tensor, dense_strides, merge_axes
 
-_FLOAT = struct.Struct("<f")
+_FLOAT, _UINT = struct.Struct("<f"), struct.Struct("<I")
 _FLOAT_LIMIT = 2.0**128 - 2.0**103  # a double of this size or more rounds to infinity as a float32
 _FIXED_SLOTS = {_FLOAT.pack(0.0): 0, _FLOAT.pack(1.0): 1}
 
@@ -43,33 +43,35 @@ class Dispatch:
 def describe_dispatch(
     shader: Shader, groups: int, workgroup: int, subgroup: int, arguments: Part, fault: str, guarded: bool
 ) -> Dispatch:
-    """Raises ValueError if the arguments are not those that the shader declares, or a number does not fit its place."""
-    tensors = arguments.reads | arguments.writes
-    params = {name: _as_float32(item) for name, item in arguments.params.items()}
-    params |= tensors
-    interface = shader.interface
+    """Raises ValueError if the arguments are not those that the shader declares, or a constant does not fit its type."""
+    tensors, interface = arguments.reads | arguments.writes, shader.interface
+    params = arguments.params | tensors
     unknown = [name for name in arguments.constants.keys() - interface.settable if not name.startswith("VK_")]
     if unknown or params.keys() != interface.names:
         mismatch = {*unknown, *params.keys() ^ interface.names}
         raise ValueError(f"shader {shader.name} and its dispatch disagree about {', '.join(sorted(mismatch))}")
     known: dict[str, Any] = {"SUBGROUP": subgroup}
     for name, constant in interface.type_constants.items():
-        if name in tensors and not isinstance(tensor := tensors[name], list | tuple):
-            known[constant] = NO_TYPE if tensor is None else TYPE_CODES[tensor.dtype]
+        if type(tensor := tensors.get(name, ())) is Tensor:
+            known[constant] = TYPE_CODES[tensor.dtype]
+        elif tensor is None:
+            known[constant] = NO_TYPE
     known |= arguments.constants
+    for name in interface.floats:
+        for numbers_by_name in (params, known):
+            if name in numbers_by_name:
+                numbers_by_name[name] = _as_float32(numbers_by_name[name])
+    declared = interface.constants
     try:
         numbers = _assign_slots(known, interface.numbers)
-        constants = [(0, struct.pack("<I", workgroup))]
-        constants += [
-            (number, kind.pack(_as_float32(known[name]) if kind.format == "<f" else known[name]))
-            for name, (number, kind) in interface.constants.items()
-            if name in known
-        ]
-        _check_params(shader, params)
+        constants = [(entry[0], entry[1].pack(item)) for name, item in known.items() if (entry := declared.get(name))]
     except struct.error as error:
         raise ValueError(f"a number does not fit shader {shader.name}: {error}") from error
+    constants.sort()
     reads, writes = _flatten(arguments.reads.values()), _flatten(arguments.writes.values())
-    return Dispatch(shader, groups, tuple(constants), numbers, params, reads, writes, fault, guarded)
+    return Dispatch(
+        shader, groups, ((0, _UINT.pack(workgroup)), *constants), numbers, params, reads, writes, fault, guarded
+    )
 
 
 def _assign_slots(constants: dict[str, Any], names: Sequence[str]) -> bytes:
@@ -85,20 +87,14 @@ def _assign_slots(constants: dict[str, Any], names: Sequence[str]) -> bytes:
     return numbers
 
 
-def _check_params(shader: Shader, params: Mapping[str, Any]) -> None:
-    """A file may hold any number at all, so each must prove to fit while the op that gave it can still be named."""
-    plain = []
-    for name in shader.interface.params:
-        item = params[name]
-        if isinstance(item, list | tuple):
-            table = [number for number in item if not isinstance(number, Tensor)]
-            struct.pack("<" + "".join(["i" if number < 0 else "I" for number in table]), *table)
-        plain.append(0 if item is None or isinstance(item, (Tensor, list, tuple)) else item)
-    shader.interface.layout.pack(0, 0, 0, *plain)
-
-
 def _flatten(items: Iterable[Any]) -> list[Tensor]:
-    return [x for item in items for x in (item if isinstance(item, (list, tuple)) else (item,)) if x is not None]
+    tensors = []
+    for item in items:
+        if type(item) is Tensor:
+            tensors.append(item)
+        elif item is not None:
+            tensors += item
+    return tensors
 
 
 def _as_float32(number: Any) -> Any:
@@ -108,13 +104,20 @@ def _as_float32(number: Any) -> Any:
 
 def walk(tensors: Sequence[Tensor]) -> Part:
     """For walk.glsl: steps through tensors of one shape together, in row-major order, whatever their strides."""
-    if any(tensor.shape != tensors[0].shape for tensor in tensors):
+    if len({tensor.shape for tensor in tensors}) > 1:
         raise ValueError(f"shapes {[list(tensor.shape) for tensor in tensors]} differ")
-    sizes, strides = merge_axes(tensors[0].shape, [tensor.strides for tensor in tensors])
+    table, rank, dense, fixed = _walk(tensors[0].shape, *[tensor.strides for tensor in tensors])
+    return Part(params={"walk": table}, constants={"WALK_RANK": rank, "WALK_DENSE": dense, "WALK_FIXED": fixed})
+
+
+def _walk(shape: tuple[int, ...], *all_strides: tuple[int, ...]) -> tuple[list[int] | int, int, int, int]:
+    """The table of sizes and strides, or 0 if none is needed; its rank; and masks of the dense and the fixed tensors."""
+    if all_strides.count(dense_strides(shape)) == len(all_strides) and math.prod(shape) > 1:
+        return 0, 0, (1 << len(all_strides)) - 1, 0
+    sizes, strides = merge_axes(shape, all_strides)
     in_order = list(dense_strides(sizes))
     dense = sum(1 << index for index, steps in enumerate(strides) if steps == in_order)
     fixed = sum(1 << index for index, steps in enumerate(strides) if not any(steps))
-    if dense | fixed == (1 << len(tensors)) - 1:
-        return Part(params={"walk": 0}, constants={"WALK_RANK": 0, "WALK_DENSE": dense, "WALK_FIXED": fixed})
-    table = [number for row in (sizes, *strides) for number in reversed(row)]
-    return Part(params={"walk": table}, constants={"WALK_RANK": len(sizes), "WALK_DENSE": dense, "WALK_FIXED": fixed})
+    if dense | fixed == (1 << len(all_strides)) - 1:
+        return 0, 0, dense, fixed
+    return [number for row in (sizes, *strides) for number in reversed(row)], len(sizes), dense, fixed

@@ -28,6 +28,11 @@ def blamed_on(node: Node, plugin: str) -> Iterator[None]:
         raise VkcoreError(f"{describe(node)} ({plugin}) cannot run: {first_line(error)}.") from error
 
 
+def _fits(shape: tuple[int, ...], value: Value) -> bool:
+    sizes = zip(value.shape, shape, strict=False)
+    return len(shape) == len(value.shape) and all([type(dim) is Dim or dim == size for dim, size in sizes])
+
+
 def output_shapes(node: Node, resizer: Resizer, args: Sequence[Any]) -> list[tuple[int, ...]]:
     """The shapes of the node's results for these arguments. Raises ValueError if the graph expects others."""
     result = resizer.function(*args)
@@ -41,12 +46,7 @@ def output_shapes(node: Node, resizer: Resizer, args: Sequence[Any]) -> list[tup
         if shapes[0][-1] % 2:
             raise ValueError("an odd number of results cannot be paired")
         shapes[0] = (*shapes[0][:-1], shapes[0][-1] // 2)
-    fitting = len(shapes) == len(node.outputs) and all(
-        len(shape) == value.rank
-        and all(isinstance(dim, Dim) or dim == size for dim, size in zip(value.shape, shape, strict=True))
-        for shape, value in zip(shapes, node.outputs, strict=True)
-    )
-    if not fitting:
+    if len(shapes) != len(node.outputs) or not all(map(_fits, shapes, node.outputs)):
         raise ValueError(f"its resize function gives {shapes}, not {[value.shape for value in node.outputs]}")
     return shapes
 

@@ -38,6 +38,13 @@ class Interface:
         return tuple(name.removeprefix(_NUMBER) for name in self.constants if name.startswith(_NUMBER))
 
     @cached_property
+    def floats(self) -> tuple[str, ...]:
+        """The names of the push constants and specialization constants that are floats."""
+        codes = self.layout.format[1:].replace("x", "")[len(self.header) :]
+        params = [name for name, code in zip(self.params, codes, strict=True) if code == "f"]
+        return (*params, *(name for name, (_, kind) in self.constants.items() if kind.format == "<f"))
+
+    @cached_property
     def settable(self) -> frozenset[str]:
         """The names that a dispatch may give in `constants`."""
         return frozenset((*self.constants, *self.numbers))

@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from vkcore.program.dtypes import ITEMSIZE
 
@@ -28,6 +29,11 @@ class Storage:
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return _dense_strides(tuple(shape))
+
+
+@lru_cache(maxsize=1024)
+def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(step)
@@ -38,7 +44,7 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
 def _checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
     """An empty tensor's other sizes count too, as its strides are their products."""
     sizes = tuple(map(operator.index, shape))
-    if min(sizes, default=0) < 0 or math.prod(filter(None, sizes)) > MAX_ELEMENTS:
+    if sizes and (min(sizes) < 0 or math.prod(filter(None, sizes)) > MAX_ELEMENTS):
         raise ValueError(f"a tensor of shape {list(shape)} is outside 0 to {MAX_ELEMENTS} elements")
     return sizes
 
@@ -56,7 +62,7 @@ class Tensor:
     @staticmethod
     def allocate(shape: Sequence[int], dtype: str, kind: str = "arena") -> Tensor:
         shape = _checked_shape(shape)
-        return Tensor(Storage(math.prod(shape) * ITEMSIZE[dtype], kind), dtype, shape, dense_strides(shape))
+        return Tensor(Storage(math.prod(shape) * ITEMSIZE[dtype], kind), dtype, shape, _dense_strides(shape))
 
     @property
     def rank(self) -> int:
@@ -73,6 +79,8 @@ class Tensor:
     @property
     def is_dense(self) -> bool:
         """Whether the elements lie in row-major order with no gaps."""
+        if self.strides == _dense_strides(self.shape):
+            return True
         step = 1
         for size, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
             if size != 1 and stride != step:
@@ -90,11 +98,12 @@ class Tensor:
     @property
     def extent(self) -> tuple[int, int]:
         """The bytes of its storage that it spans, as (first, past the last)."""
-        start = self.offset * self.itemsize
+        itemsize = ITEMSIZE[self.dtype]
+        start = self.offset * itemsize
         if 0 in self.shape:
             return start, start
-        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        return start, start + (last + 1) * self.itemsize
+        last = sum(map(operator.mul, self.shape, self.strides)) - sum(self.strides)
+        return start, start + (last + 1) * itemsize
 
     def is_aligned(self, elements: int) -> bool:
         """Whether its last axis is contiguous and each run along it starts at a multiple of `elements`."""
@@ -111,18 +120,23 @@ class Tensor:
         view = Tensor(self.storage, self.dtype, shape, strides, self.offset + operator.index(skip))
         if len(shape) != len(strides) or min((view.offset, *strides)) < 0:
             raise ValueError(f"no view has shape {list(shape)} and strides {list(strides)}")
-        if view.numel and view.extent[1] > self.storage.size:
+        is_empty = 0 in shape
+        if not is_empty and view.extent[1] > self.storage.size:
             raise ValueError(f"a view of shape {list(shape)} reaches past its tensor")
-        if view.numel and max(strides, default=0) <= MAX_ELEMENTS:
+        if not is_empty and max((0, *strides)) <= MAX_ELEMENTS:
             return view
         # What leads to no element may have any value, but must still fit a shader's parameters.
         bounded = tuple(min(stride, MAX_ELEMENTS) for stride in strides)
-        return Tensor(self.storage, self.dtype, shape, bounded, view.offset if view.numel else self.offset)
+        return Tensor(self.storage, self.dtype, shape, bounded, self.offset if is_empty else view.offset)
 
     def permute(self, order: Sequence[int]) -> Tensor:
-        if sorted(axis + self.rank * (axis < 0) for axis in order) != list(range(self.rank)):
-            raise ValueError(f"{list(order)} is not an order of {self.rank} axes")
-        shape, strides = tuple(self.shape[axis] for axis in order), tuple(self.strides[axis] for axis in order)
+        rank = len(self.shape)
+        axes, in_order = [axis + rank if axis < 0 else axis for axis in order], list(range(rank))
+        if axes == in_order:
+            return self
+        if sorted(axes) != in_order:
+            raise ValueError(f"{list(order)} is not an order of {rank} axes")
+        shape, strides = tuple([self.shape[axis] for axis in axes]), tuple([self.strides[axis] for axis in axes])
         return Tensor(self.storage, self.dtype, shape, strides, self.offset)
 
     def narrow(self, axis: int, start: int, length: int, step: int = 1) -> Tensor:
@@ -143,7 +157,7 @@ class Tensor:
 
     def try_reshape(self, shape: Sequence[int]) -> Tensor | None:
         """A view of this shape, or None if the strides allow none. `Call.reshape` copies in that case."""
-        if math.prod(shape) != self.numel or any(size < 0 for size in shape):
+        if math.prod(shape) != math.prod(self.shape) or min((0, *shape)) < 0:
             raise ValueError(f"{list(self.shape)} cannot be reshaped to {list(shape)}")
         if self.is_dense:
             return Tensor(self.storage, self.dtype, tuple(shape), dense_strides(shape), self.offset)

@@ -60,8 +60,12 @@ class _Access(NamedTuple):
 class _Run:
     def __init__(self, workspace: Workspace, plan: Plan, slot: Slot) -> None:
         self.workspace, self.plan, self.slot = workspace, plan, slot
-        self.arena: list[Span] = [(b, 0, size) for b, size in zip(workspace.arena, plan.arena.sizes, strict=False)]
-        staging = [(b, 0, size) for b, size in zip(slot.staging, plan.staging.sizes, strict=False)]
+        used = {
+            kind: [(block, 0, size) for block, size in zip(slot.blocks[kind], placement.sizes, strict=False)]
+            for kind, placement in plan.placements.items()
+        }
+        self.arena: list[Span] = used["arena"]
+        staging = used["input"] + used["output"]
         changing, weights = ([(b, 0, b.size) for b in own.buffers] for own in (workspace.blocks, workspace.weights))
         self.watched = [*self.arena, *staging, *changing, *dict.fromkeys(map(self.around, slot.external))]
         self.is_small = sum(end - start for _, start, end in self.watched + weights) <= SMALL_BYTES

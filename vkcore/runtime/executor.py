@@ -103,7 +103,7 @@ class Executor:
         variants = [variant for entry in entries for variant in variants_of(entry.plan, device).values()]
         pipelines = device.pipelines.prepare(variants, progress)  # held until the recordings hold them
         # Growing moves the memory and so voids every recording. It therefore comes first, for the largest plan first.
-        for entry in sorted(entries, key=lambda entry: -sum(entry.plan.arena.sizes)):
+        for entry in sorted(entries, key=lambda entry: -sum(entry.plan.placements["arena"].sizes)):
             for slot in workspace.slots:
                 workspace.make_room(entry.plan, slot, self._before_moving)
         for entry in entries:
@@ -173,7 +173,7 @@ class Executor:
         workspace, plan = self.workspace, entry.plan
         workspace.make_room(plan, slot, self._before_moving)
         addresses, status = workspace.addresses(plan, slot), workspace.status.storage
-        recording = Recording(plan, workspace.device, addresses, status, slot.staging, workspace.tables)
+        recording = Recording(plan, workspace.device, addresses, status, slot.blocks, workspace.tables)
         entry.recordings[slot.index] = recording
         self.recordings_made += 1
         return recording

@@ -1,13 +1,20 @@
 """Copies large arrays on several threads, since one core moves only a part of what memory can."""
 
 import os
-import threading
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-_BYTES_PER_THREAD = 2 << 20  # a smaller share takes less time to copy than its thread takes to start
+_BYTES_PER_THREAD = 1 << 20  # a smaller share takes less time to copy than its thread takes to wake
 _MAX_THREADS = 4
+
+
+@cache
+def _workers(process: int) -> ThreadPoolExecutor:
+    """A forked child has none of its parent's threads, so each process has a pool of its own."""
+    return ThreadPoolExecutor(_MAX_THREADS - 1, "vkcore-copy")
 
 
 def copy_into(target: np.ndarray, source: Any) -> np.ndarray:
@@ -18,16 +25,16 @@ def copy_into(target: np.ndarray, source: Any) -> np.ndarray:
     count = min(target.nbytes // _BYTES_PER_THREAD, _MAX_THREADS, os.cpu_count() or 1)
     axis = next((axis for axis, size in enumerate(target.shape) if size >= 4 * count), 0)
     own, *shares = zip(np.array_split(target, count, axis), np.array_split(source, count, axis), strict=True)
-    threads = []
+    started: list[Future[None]] = []
     try:
         for share in shares:
-            threads.append(thread := threading.Thread(target=np.copyto, args=share))
             try:
-                thread.start()
-            except RuntimeError:  # Python is shutting down, or the process may have no more threads
+                started.append(_workers(os.getpid()).submit(np.copyto, *share))
+            except RuntimeError:  # once the main thread has ended, Python starts no more work
                 np.copyto(*share)
         np.copyto(*own)
     finally:  # the caller may free either array once this returns, even after Ctrl-C
-        for thread in filter(threading.Thread.is_alive, threads):
-            thread.join()
+        wait(started)
+    for future in started:
+        future.result()
     return target

@@ -30,7 +30,7 @@ def variants_of(plan: Plan, device: Device) -> dict[DispatchTemplate, Variant]:
 
 
 class Recording:
-    """`addresses` has every storage of the plan. `staging` holds what the plan's `staged` tensors are placed in."""
+    """`addresses` has every storage of the plan. `blocks` has the buffers that each kind of storage is placed in."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Recording:
         device: Device,
         addresses: Mapping[Storage, int],
         status: Storage,
-        staging: list[Buffer],
+        blocks: Mapping[str, list[Buffer]],
         tables: Pool,
     ) -> None:
         self._plan, self._device, self._pool = plan, device, tables
@@ -47,8 +47,8 @@ class Recording:
         self.barriers_before: list[int] = []  # for each step, the number of barriers that were recorded ahead of it
 
         def shown(tensor: Tensor) -> np.ndarray:
-            block, offset = plan.staging.places[tensor.storage]
-            return np.ndarray(tensor.shape, NUMPY[tensor.dtype], staging[block].array, offset)
+            block, offset = plan.placements[tensor.storage.kind].places[tensor.storage]
+            return np.ndarray(tensor.shape, NUMPY[tensor.dtype], blocks[tensor.storage.kind][block].array, offset)
 
         staged = plan.staged
         self.inputs, self.outputs, self.pointers = (

@@ -31,7 +31,8 @@ class Slot:
 
     index: int
     fence: Fence
-    staging: list[Buffer] = field(default_factory=list)
+    # The blocks that hold each kind of storage. Both slots have the same "arena", since their calls run in turn.
+    blocks: dict[str, list[Buffer]]
     # The memory of the call's DeviceTensors. Holding it here keeps it alive for as long as the device may use it.
     external: dict[Storage, heap.Allocation] = field(default_factory=dict)
 
@@ -48,6 +49,8 @@ class Workspace:
         self.arena: list[Buffer] = []
         self.tables = Pool(device, _TABLE_BLOCK_BYTES, Home.UPLOAD)
         self.slots: list[Slot] = []
+        # The checking mode reads the inputs back, which would be very slow from the device's memory.
+        self._homes = {"arena": Home.DEVICE, "input": Home.HOST if guard else Home.UPLOAD, "output": Home.HOST}
         self._addresses: dict[Storage, int] = {}
         self._transfer: Transfer | None = None
 
@@ -59,7 +62,7 @@ class Workspace:
         self.places = self.weights.places | self.blocks.places
         self._addresses = {storage: block.address + offset for storage, (block, offset) in self.places.items()}
         for index in range(2):
-            self.slots.append(Slot(index, Fence(self.device)))
+            self.slots.append(Slot(index, Fence(self.device), {"arena": self.arena, "input": [], "output": []}))
         # The checking mode reads everything back, so it wants a larger staging buffer.
         self._transfer = Transfer(self.device, (1 << 20) + self.device_bytes * bool(self.guard))
         self.reset()
@@ -101,11 +104,9 @@ class Workspace:
 
     def make_room(self, plan: Plan, slot: Slot, before_moving: Callable[[], None]) -> None:
         """Grow the arena and the slot's staging buffers to fit the plan. `before_moving` runs before any is freed."""
-        require_room(self.device, sum(plan.arena.sizes) - sum(buffer.size for buffer in self.arena))
-        for blocks, sizes, home in (
-            (self.arena, plan.arena.sizes, Home.DEVICE),
-            (slot.staging, plan.staging.sizes, Home.HOST),
-        ):
+        require_room(self.device, sum(plan.placements["arena"].sizes) - sum(buffer.size for buffer in self.arena))
+        for kind, (_, sizes) in plan.placements.items():
+            blocks = slot.blocks[kind]
             for number, size in enumerate(sizes):
                 if number < len(blocks) and blocks[number].size >= size:
                     continue
@@ -115,12 +116,13 @@ class Workspace:
                         blocks.pop().close()
                 # The slack keeps sizes that creep up from moving the memory on every call.
                 roomy = min(size + min(max(size // 4, 1 << 16), 16 << 20), self.device.physical.max_allocation)
-                blocks.append(Buffer(self.device, max(size, roomy), home))
+                blocks.append(Buffer(self.device, max(size, roomy), self._homes[kind]))
 
     def addresses(self, plan: Plan, slot: Slot) -> dict[Storage, int]:
         found = self._addresses.copy()
-        for blocks, placement in ((self.arena, plan.arena), (slot.staging, plan.staging)):
-            for storage, (block, offset) in placement.places.items():
+        for kind, (places, _) in plan.placements.items():
+            blocks = slot.blocks[kind]
+            for storage, (block, offset) in places.items():
                 found[storage] = blocks[block].address + offset
         return found
 
@@ -129,9 +131,8 @@ class Workspace:
             return self.places[storage]
         if storage in slot.external:
             return slot.external[storage].place
-        blocks, placement = (self.arena, plan.arena) if storage.kind == "arena" else (slot.staging, plan.staging)
-        block, offset = placement.places[storage]
-        return blocks[block], offset
+        block, offset = plan.placements[storage.kind].places[storage]
+        return slot.blocks[storage.kind][block], offset
 
     def close(self) -> None:
         """Waits for the device to finish with the memory, and frees it."""
@@ -142,6 +143,6 @@ class Workspace:
             self._transfer.close()
         for owner in (self.tables, self.blocks, self.weights):
             owner.close()
-        for buffer in (*self.arena, *(buffer for slot in self.slots for buffer in slot.staging)):
+        for buffer in [buffer for slot in self.slots for blocks in slot.blocks.values() for buffer in blocks]:
             buffer.close()
         heap.release_unused(self.device)

@@ -141,8 +141,9 @@ class _Run:
         self.needed_until[tensor.storage] = self.last_use.get(key, -1)
 
     def tensor(self, key: Any) -> Tensor:
-        layout: Layout = self.layouts[self.slots[key]]
-        return Tensor(self.storages[self.slots[key]], *layout[:4])
+        slot = self.slots[key]
+        layout: Layout = self.layouts[slot]
+        return Tensor(self.storages[slot], *layout[:4])
 
     def try_ahead(self, task: _Task) -> bool:
         """Lower the task now if it only makes views of weights, and say whether it did."""
@@ -156,29 +157,33 @@ class _Run:
     def run(self, tasks: list[_Task]) -> None:
         """This loop is most of the time that a new shape costs, so it calls few functions."""
         host, layouts, storages, needed_until = self.host, self.layouts, self.storages, self.needed_until
+        templates, steps = self.templates, self.steps
+        key: tuple[Any, ...]
         for task in tasks:
-            kind, inputs, scalars, outputs, number = task[:5]
-            bound = [storages[slot] for slot in inputs]
-            # The indices say which arguments share a storage. A repr tells -0.0 from 0.0, and finds NaN equal to NaN.
-            key = (kind, *[layouts[slot] for slot in inputs], *map(bound.index, bound))
-            if scalars:
-                key += tuple([repr(host[value]) for value in scalars])
-            known = self.templates.setdefault(key, [])
-            for template in known:
+            kind, inputs, scalars, outputs, number, kernel, _, _ = task
+            if len(inputs) == 1:
+                bound, key = [storages[inputs[0]]], (kind, layouts[inputs[0]])
+            else:  # the indices say which arguments share a storage
+                bound = list(map(storages.__getitem__, inputs))
+                key = (kind, *map(layouts.__getitem__, inputs), *map(bound.index, bound))
+            if scalars:  # a repr tells -0.0 from 0.0, and finds NaN equal to itself
+                key += tuple(map(repr, map(host.__getitem__, scalars)))
+            for template in templates.get(key, ()):
                 asked = template.last_uses
                 if not asked or all((needed_until.get(bound[at], -1) <= number) == answer for at, answer in asked):
                     break
             else:
-                with blamed_on(task.kernel.node, task.kernel.plugin):
-                    known.append(template := self.build(task, bound))
+                with blamed_on(kernel.node, kernel.plugin):
+                    templates.setdefault(key, []).append(template := self.build(task, bound))
             for own in template.own:
                 bound.append(Storage(own.size, "arena", own.copies_weight) if own.kind == "arena" else own)
-            for (slot, last_use), (layout, at) in zip(outputs, template.results, strict=False):
-                layouts[slot], storages[slot] = layout, bound[at]
-                if last_use > needed_until.get(bound[at], -1):
-                    needed_until[bound[at]] = last_use
+            for index, (slot, last_use) in enumerate(outputs):
+                layouts[slot], at = template.results[index]
+                storage = storages[slot] = bound[at]
+                if last_use > needed_until.get(storage, -1):
+                    needed_until[storage] = last_use
             for dispatch in template.dispatches:
-                self.steps.append(Step(dispatch, bound, task.kernel.node))
+                steps.append(Step(dispatch, bound, kernel.node))
 
     def build(self, task: _Task, arguments: list[Storage]) -> Template:
         kernel, environment = task.kernel, self.environment
@@ -193,9 +198,13 @@ class _Run:
             if position in impl.packs:
                 unpacked.append(Tensor.allocate(arg.shape, arg.dtype, "weight"))
                 args.append(self.tensor((arg, impl.packs[position])))
-            else:
-                unpacked.append(self.tensor(arg) if kernel.is_live(position) else map_values(arg, resolve))
-                args.append(unpacked[-1])
+                continue
+            if type(arg) is Value:
+                arg = self.host[arg] if arg.is_scalar and not kernel.is_live(position) else self.tensor(arg)
+            elif isinstance(arg, tuple):
+                arg = map_values(arg, resolve)
+            unpacked.append(arg)
+            args.append(arg)
         last_uses: dict[Storage, bool] = {}
 
         def may_overwrite(tensor: Tensor) -> bool:
@@ -214,12 +223,12 @@ class _Run:
             shapes=output_shapes(node, kernel.resizer, unpacked),
             dtypes=[value.dtype for value in node.outputs],
             used=task.used,
-            norm=map_values(node.norm, resolve),
-            epilogue=map_values(node.epilogue, resolve),
+            norm=node.norm and map_values(node.norm, resolve),
+            epilogue=node.epilogue and map_values(node.epilogue, resolve),
             _from_constants=task.from_constants,
             _may_overwrite=may_overwrite,
         )
-        is_empty = bool(call.shapes) and all(0 in shape for shape in call.shapes)
+        is_empty = bool(call.shapes) and 0 in call.shapes[0] and all(0 in shape for shape in call.shapes)
         results = None if is_empty else impl.build(call, *args)
         if results is None:
             results = [call.output(index) for index in range(len(node.outputs))]

@@ -17,9 +17,11 @@ class Plan:
         self.steps = [step for level in self.levels for step in level]
         self.writes_state = any(map(_writes_state, self.steps))
         self.spans = arena.lifetimes(self.levels)
-        self.arena = arena.place(self.spans, block_size, guard)
-        # All that crosses to and from the host is in use at once.
-        self.staging = arena.place({tensor.storage: (0, 0) for tensor in self.staged.tensors()}, block_size, guard)
+        # By the kind of storage. All that crosses to or from the host is in use at once.
+        self.placements = {"arena": arena.place(self.spans, block_size, guard)}
+        for kind in ("input", "output"):
+            staged = {x.storage: (0, 0) for x in self.staged.tensors() if x.storage.kind == kind}
+            self.placements[kind] = arena.place(staged, block_size, guard)
 
     def explain_fault(self, word: int, value: int) -> tuple[str, bool]:
         """The message for a fault status, and whether a mutable buffer may have been written in spite of the fault."""

@@ -27,7 +27,7 @@ class Home(Enum):
 
     DEVICE = 0, _LOCAL
     HOST = _MAPPABLE, _CACHED  # the host reads and writes it, and the device reaches it over the bus
-    UPLOAD = _MAPPABLE, _LOCAL  # the host only writes it, and the device reads it often
+    UPLOAD = _MAPPABLE, _LOCAL  # the host only writes it, so it should lie in the device's own memory
 
 
 def aligned(size: int) -> int:
@@ -84,6 +84,9 @@ class Buffer:
         usable = [
             n for n, (flags, _) in enumerate(types) if needs.memoryTypeBits >> n & 1 and flags & required == required
         ]
+        if home is Home.UPLOAD:  # many cards let the host reach only 256 MiB of their memory, and share that out
+            free = [size - used for size, used in zip(physical.heap_sizes, device.heap_use, strict=True)]
+            usable = [n for n in usable if 8 * self.size <= free[types[n][1]] or not types[n][0] & _LOCAL] or usable
         chosen = min(usable, key=lambda n: not types[n][0] & liked)
         self._heap = types[chosen][1]
         flags = vk.struct("VkMemoryAllocateFlagsInfo", flags=lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)

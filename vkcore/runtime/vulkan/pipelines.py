@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import xxhash
@@ -78,13 +79,13 @@ class Pipelines:
     def _create_all(self, variants: list[Variant]) -> Iterator[tuple[Variant, Pipeline]]:
         # Large shaders take longest, so they start first and no core is left waiting for one at the end.
         variants = sorted(variants, key=lambda variant: -len(variant.code))
+        # Pruning is Python, so it is done here: in the workers it would hold up all the others.
+        pruned = (variant._replace(code=prune(*variant)) for variant in variants)
         try:
-            from concurrent.futures import ThreadPoolExecutor
-
             pool = ThreadPoolExecutor(min(len(variants), os.cpu_count() or 1))
-            pipelines = pool.map(self._create, variants)
-        except RuntimeError:  # once the main thread has ended, Python refuses both the pool and its import
-            yield from zip(variants, map(self._create, variants), strict=True)
+            pipelines = pool.map(self._create, pruned)
+        except RuntimeError:  # once the main thread has ended, Python starts no more work
+            yield from ((variant, self._create(variant._replace(code=prune(*variant)))) for variant in variants)
             return
         try:
             yield from zip(variants, pipelines, strict=True)
@@ -92,7 +93,7 @@ class Pipelines:
             pool.shutdown(cancel_futures=True)
 
     def _create(self, variant: Variant) -> Pipeline:
-        code = prune(variant.code, variant.constants)
+        code = variant.code
         info = vk.struct("VkShaderModuleCreateInfo", codeSize=len(code), pCode=ffi.from_buffer("uint32_t[]", code))
         module = vk.create("vkCreateShaderModule", "VkShaderModule", self._device, info)
         try:
