@@ -43,7 +43,7 @@ class Dispatch:
 def describe_dispatch(
     shader: Shader, groups: int, workgroup: int, subgroup: int, arguments: Part, fault: str, guarded: bool
 ) -> Dispatch:
-    """Raises ValueError if the arguments are not those that the shader declares, or a constant does not fit its type."""
+    """Raises ValueError if the arguments are not those that the shader declares, or a constant does not fit."""
     tensors, interface = arguments.reads | arguments.writes, shader.interface
     params = arguments.params | tensors
     unknown = [name for name in arguments.constants.keys() - interface.settable if not name.startswith("VK_")]
@@ -111,7 +111,7 @@ def walk(tensors: Sequence[Tensor]) -> Part:
 
 
 def _walk(shape: tuple[int, ...], *all_strides: tuple[int, ...]) -> tuple[list[int] | int, int, int, int]:
-    """The table of sizes and strides, or 0 if none is needed; its rank; and masks of the dense and the fixed tensors."""
+    """The table of sizes and strides, or 0 if none is needed; its rank; and masks of the dense and fixed tensors."""
     if all_strides.count(dense_strides(shape)) == len(all_strides) and math.prod(shape) > 1:
         return 0, 0, (1 << len(all_strides)) - 1, 0
     sizes, strides = merge_axes(shape, all_strides)

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from typing import Any, NamedTuple
 
 import xxhash
@@ -82,9 +82,9 @@ class Pipelines:
         # Pruning is Python, so it is done here: in the workers it would hold up all the others.
         pruned = (variant._replace(code=prune(*variant)) for variant in variants)
         try:
-            pool = ThreadPoolExecutor(min(len(variants), os.cpu_count() or 1))
+            pool = futures.ThreadPoolExecutor(min(len(variants), os.cpu_count() or 1))
             pipelines = pool.map(self._create, pruned)
-        except RuntimeError:  # once the main thread has ended, Python starts no more work
+        except RuntimeError:  # once the main thread has ended, Python neither imports a pool nor gives one work
             yield from ((variant, self._create(variant._replace(code=prune(*variant)))) for variant in variants)
             return
         try:
