@@ -180,3 +180,28 @@ def test_a_name_in_a_file_cannot_steer_the_terminal_through_an_error(cli):
     program.graph.nodes[0].op = "aten.\x1b[2J"
     program.save("odd.vkp")
     assert "no op aten.\ufffd[2J" in cli("profile", "odd.vkp").refusal()
+
+
+class TwoWays(torch.nn.Module):
+    def double(self, x):
+        return x * 2
+
+    def shift(self, y, by):
+        return y + by
+
+
+def test_commands_take_a_methods_name(cli, x):
+    methods = {"double": dict(args=(torch.ones(5, 4),)), "shift": dict(args=(torch.ones(4), torch.ones(1)))}
+    vkcore.compile(TwoWays(), methods=methods, fallback=False, metadata={"made by": "a test " * 99}).save("two.vkp")
+    assert cli("run", "two.vkp", "x.npy", "--method", "double", "-o", "a.npy").status == 0
+    assert cli("run", "two.vkp", "y.npy", "by=3", "--method", "shift", "-o", "b.npy").status == 0
+    np.testing.assert_array_equal(np.load("a.npy"), x * 2)
+    np.testing.assert_array_equal(np.load("b.npy"), x[1] + 3)
+    assert "several methods and no forward. Give --method one of: double, shift" in cli("run", "two.vkp").refusal()
+    for command in ("run", "profile", "inspect"):
+        assert "no method 'triple'" in cli(command, "two.vkp", "--method", "triple").refusal()
+
+    assert len(json.loads(cli("profile", "two.vkp", "--method", "shift", "--json").out)) >= 1
+    first, second = cli("inspect", "two.vkp").out, cli("inspect", "two.vkp", "--method", "shift", "--measure").out
+    assert "y, by" in first and "made by" in first and "[...]" in first
+    assert "float32[5, 4]" in first and "float32[5, 4]" not in second

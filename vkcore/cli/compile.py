@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import inspect
 import logging
 import sys
 import warnings
@@ -16,7 +17,7 @@ from vkcore.cli.output import printable, size_text
 from vkcore.cli.parameters import check_target
 from vkcore.errors import VkcoreError, first_line
 
-_OWN_ARGUMENTS = {"model", "args", "kwargs", "dynamic_shapes", "precision", "plugins", "disable", "fallback"}
+_OWN_ARGUMENTS = inspect.signature(vkcore.compile).parameters.keys() - {"options"}
 
 
 def compile_model(

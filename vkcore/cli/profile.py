@@ -11,7 +11,7 @@ import typer
 
 import vkcore
 from vkcore.cli.output import print_table, size_text
-from vkcore.cli.parameters import Device, Inputs, Json, ProgramPath, check_target, write_text
+from vkcore.cli.parameters import Device, Inputs, Json, MethodName, ProgramPath, check_target, chosen_method, write_text
 
 if TYPE_CHECKING:
     from vkcore.runtime.profiling import Timing
@@ -27,6 +27,7 @@ def profile(
     repeats: Annotated[int, typer.Option(min=1, help="Each time is the median of this many calls.")] = 10,
     device: Device = None,
     as_json: Json = False,
+    method: MethodName = None,
 ) -> None:
     """Time each dispatch on the GPU, and sum by op.
 
@@ -36,7 +37,7 @@ def profile(
     from vkcore.program import container
     from vkcore.runtime import profiling
 
-    program = container.read(path)
+    program = chosen_method(container.read(path), method)
     if trace:
         check_target(trace, path, *tensors.files_in(inputs or []))
     arguments = tensors.read_arguments(program, inputs or [], make_up=True)

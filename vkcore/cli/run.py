@@ -7,7 +7,7 @@ import typer
 
 import vkcore
 from vkcore.cli.output import printable
-from vkcore.cli.parameters import Device, Inputs, ProgramPath, check_target
+from vkcore.cli.parameters import Device, Inputs, MethodName, ProgramPath, check_target, chosen_method
 
 
 def run(
@@ -17,6 +17,7 @@ def run(
         Path | None, typer.Option("--output", "-o", help="Write a .npy, .npz or .safetensors file. Default: print.")
     ] = None,
     device: Device = None,
+    method: MethodName = None,
 ) -> None:
     """Run a .vkp file on inputs from files."""
     import numpy as np
@@ -25,7 +26,7 @@ def run(
     from vkcore.program import arrays, container
     from vkcore.runtime.arguments import is_torch_tensor
 
-    program = container.read(path)
+    program = chosen_method(container.read(path), method)
     outputs = tensors.named_outputs(program)
     if output:
         check_target(output, path, *tensors.files_in(inputs or []))

@@ -1,6 +1,7 @@
 """The tables that describe a program, for the terminal and the page alike."""
 
 import math
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from vkcore.program.program import Program
 from vkcore.program.report import describe_type, is_cpu_op, stages
 
 _PLACES_SHOWN = 3
+_TEXT_SHOWN = 80
 _ROLES = {"needed": "needed", "optional": "used if installed", "compile": "not needed"}
 
 
@@ -29,6 +31,21 @@ def label(node: Node) -> str:
 
 def headline(program: Program) -> str:
     return f"{str(program.report).splitlines()[0]} Precision: {program.precision}."
+
+
+def overview(program: Program, shown: str) -> list[Section]:
+    """The tables about the whole file. The other tables describe the method named `shown`."""
+    methods = [
+        (name, ", ".join(tensors.named_inputs(method)), "shown below" * (name == shown))
+        for name, method in program.methods.items()
+    ]
+    metadata = [
+        (key, textwrap.shorten(text[: 10 * _TEXT_SHOWN], _TEXT_SHOWN)) for key, text in program.metadata.items()
+    ]
+    return [
+        Section("Methods", ("name", "inputs", ""), methods if len(methods) > 1 else []),
+        Section("Metadata", ("key", "text"), metadata),
+    ]
 
 
 def sections(program: Program, more_memory: Sequence[tuple[str, str]]) -> list[Section]:
