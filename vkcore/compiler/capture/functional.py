@@ -34,20 +34,10 @@ _MUTATIONS = {
     InputKind.PARAMETER: OutputKind.PARAMETER_MUTATION,
 }
 _SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
-_RESHAPES = (
-    aten.view,
-    aten.reshape,
-    aten.flatten,
-    aten.unflatten,
-    aten.squeeze,
-    aten.unsqueeze,
-    aten.alias,
-    aten.detach,
-)
+_RESHAPES = (aten.view.default, aten.squeeze.dims, aten.unsqueeze.default, aten.alias.default)
 _READS_NUMBER = (aten.item.default, aten._local_scalar_dense.default)
 _CHECKS = ("aten::_assert", "aten::sym_constrain_range")
 _TYPE_QUERIES = (aten.promote_types.default, aten.result_type.Tensor, aten.result_type.Scalar, aten.can_cast.default)
-_TRANSPOSES = (aten.transpose.int, aten.t.default)
 
 
 @dataclasses.dataclass(eq=False)
@@ -98,6 +88,7 @@ class _Rewriter:
         # Nodes are added after the module is made, so that no Python source is generated for them.
         self._module = torch.fx.GraphModule(torch.nn.Module(), torch.fx.Graph())
         self._graph = self._module.graph
+        self._inputs: set[Any] = set()
         self._recipes: dict[Hashable, Recipe] = {}
         self._kinds: dict[Hashable, str] = {}
         self._kind_by_id: dict[int, tuple[str, Any]] = {}  # holding the fake value keeps its id unique
@@ -112,7 +103,8 @@ class _Rewriter:
             raise Unsupported(f"{node.name} is not a plain tensor")
         new = self._graph.create_node("placeholder", node.name, name=node.name)
         new.name, new.meta = node.name, {"val": value}
-        return self._wrapped(new)
+        self._inputs.add(result := self._wrapped(new))
+        return result
 
     def run(self, graph: torch.fx.Graph, inputs: list[Any]) -> Any:
         """Rewrites a graph's calls, and returns its results."""
@@ -141,6 +133,8 @@ class _Rewriter:
             return args[0][args[1]]
         if isinstance(op, torch._ops.HigherOrderOperator):
             return self._inline(op.name(), args)
+        if op is aten.dropout.default and len(args) == 3 and (args[1] == 0 or args[2] is False):
+            return args[0]  # eager PyTorch returns the tensor itself, where its decomposition makes a copy
         if op in _READS_NUMBER:
             return self._wrapped(self._emit(_READS_NUMBER[-1], self.nodes_for(args), {}, node.meta["val"]))
         if node.meta.get("unbacked_bindings"):
@@ -268,9 +262,8 @@ class _Rewriter:
 
     def _in_place(self, op: Any, args: Any, kwargs: Any) -> _Tensor:
         functional, target = out_of_place(op), args[0]
-        may_be_input = not target.parent and (target.node.op == "placeholder" or target.version)
-        if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default and may_be_input:
-            raise Unsupported(f"{op} may change the shape of an input")
+        if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default and target in self._inputs:
+            raise Unsupported(f"{op} changes the shape of an input")
         result = self._functional(functional, args, kwargs)
         if torch.Tag.inplace_view in op.tags or result is target:
             return result  # the exported graph reads this node from now on, and no longer the first argument's
@@ -282,24 +275,34 @@ class _Rewriter:
         if source.node.meta["val"].dtype != old.dtype:
             source = self._functional(aten._to_copy.default, (source,), {"dtype": old.dtype})
         if target.parent:
-            return self._write(target.parent, self._with_part_replaced(target, source))
+            return self._write(target.parent, self._with_part_replaced(target.node, target.parent.node, source))
         node = source.node
         if self._kind(node.meta["val"]) != self._kind(old) or getattr(node.target, "is_view", False):
             node = self._emit(aten.clone.default, (node,), {}, old)  # a write changes neither strides nor storage
         target.node, target.version = node, target.version + 1
         return None
 
-    def _with_part_replaced(self, view: _Tensor, source: _Tensor) -> _Tensor:
-        """The value that the view's parent has once the view holds `source`."""
-        op, (parent, *rest), kwargs, _ = view.origin
-        if op in _SCATTERS:
-            return self._functional(_SCATTERS[op], (parent, source, *rest), kwargs)
-        if op in _TRANSPOSES:
-            return self._functional(op, (source, *rest), kwargs)
-        if op.overloadpacket in _RESHAPES and op is not aten.view.dtype:
-            shape = [self._number(size) if type(size) in SYMBOLIC else size for size in parent.node.meta["val"].shape]
-            return self._functional(aten.reshape.default, (source, shape), {})
-        raise Unsupported(f"the model writes through {op}")
+    def _with_part_replaced(self, view: Node, whole: Node, source: _Tensor) -> _Tensor:
+        """The value of `whole` once its view holds `source`. This undoes the view's ops one by one."""
+        while view is not whole:
+            op, (base, *rest), kwargs = view.target, view.args, view.kwargs
+            if op is operator.getitem and base.target is aten.split_with_sizes.default:
+                (index,), (base, lengths, *axis) = rest, base.args
+                if not all(type(length) is int for length in lengths) or view.args[0].kwargs:
+                    raise Unsupported("the model writes to a piece of a dynamic size")
+                op, rest = aten.slice.Tensor, [*(axis or [0]), sum(lengths[:index]), sum(lengths[: index + 1])]
+            if op in _SCATTERS:
+                source = self._functional(_SCATTERS[op], (_Tensor(base), source, *rest), kwargs)
+            elif op is aten.permute.default:
+                order = [axis % len(rest[0]) for axis in rest[0]]
+                source = self._functional(op, (source, sorted(range(len(order)), key=order.__getitem__)), {})
+            elif op in _RESHAPES:
+                shape = [self._number(size) if type(size) in SYMBOLIC else size for size in base.meta["val"].shape]
+                source = self._functional(aten.reshape.default, (source, shape), {})
+            else:
+                raise Unsupported(f"the model writes through {op}")
+            view = base
+        return source
 
 
 @cache

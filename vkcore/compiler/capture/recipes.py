@@ -85,7 +85,8 @@ def make_recipe(op: Any, args: Any, kwargs: Any, table: Table, known_result: Any
     if known_result is not None and op not in table and not op.is_view and not is_always_expanded(op):
         result = recorder.record(op, args, kwargs, map_aggregate(known_result, _own))
     else:
-        result = recorder.__torch_dispatch__(op, (), args, dict(kwargs))
+        editable = tuple(list(arg) if isinstance(arg, list) else arg for arg in args)  # FX's lists are immutable
+        result = recorder.__torch_dispatch__(op, (), editable, dict(kwargs))
     refs = map_aggregate(result, recorder.ref)
     results = refs if isinstance(refs, list | tuple) else [refs]
     bases = {ref: recorder.base(ref).number for ref in results if isinstance(ref, Ref)}

@@ -22,7 +22,8 @@ from vkcore.compiler.capture.symbolic import key_of, symbols_of, tensors_in, twi
 
 # A reused result has the right type and layout, but shares the storage of the first one. These would notice.
 _STORAGE_QUERIES = frozenset(
-    ["_base", "_is_view", "_version", "is_set_to", "storage", "untyped_storage", "_typed_storage", "data_ptr"]
+    {"_base", "_is_view", "_version", "is_set_to", "data_ptr", "__deepcopy__"}
+    | {"storage", "untyped_storage", "_typed_storage"}
 )
 
 
@@ -42,6 +43,12 @@ class RepeatedCalls:
         self._reads: dict[int, tuple[int, Any]] = {}  # by id, each tensor whose data gave a symbol, and `_writes` then
         self._rereads = False
         self.reused = 0
+        self._has_failed = False
+
+    @property
+    def was_involved(self) -> bool:
+        """Whether a failed export may have failed because of this class."""
+        return bool(self.reused) or self._has_failed
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -60,13 +67,13 @@ class RepeatedCalls:
             return self._trace_call(mode, op, pre_dispatch, args, kwargs)
         tracer, tensors = mode.tracer, tensors_in([args, list(kwargs.values())])
         self._writes += op._schema.is_mutable
-        with torch._C.DisableTorchFunction():
+        with self._own_work():
             has_constant = any(self._is_near_constant(tensor, tracer) for tensor in tensors)
             key = None if has_constant else _key(tracer, op, args, kwargs, tensors)
             if key in self._results:
                 return self._reuse(self._results[key], tracer, op, (args, kwargs), tensors)
         result = self._trace_call(mode, op, pre_dispatch, args, kwargs)
-        with torch._C.DisableTorchFunction():
+        with self._own_work():
             if has_constant and op.is_view:
                 self._near_constants |= {id(view): view for view in tensors_in(result)}
             if symbols_of(result) - symbols_of([args, list(kwargs.values())]):
@@ -75,6 +82,15 @@ class RepeatedCalls:
             elif key is not None and type(result) is FakeTensor:
                 self._remember(key, result, tracer, op, tensors)
         return result
+
+    @contextmanager
+    def _own_work(self) -> Iterator[None]:
+        try:
+            with torch._C.DisableTorchFunction():
+                yield
+        except Exception:
+            self._has_failed = True
+            raise
 
     def _is_near_constant(self, tensor: Any, tracer: Any) -> bool:
         slot = proxy_tensor.get_proxy_slot(tensor, tracer, None) if type(tensor) is FakeTensor else None

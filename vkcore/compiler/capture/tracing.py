@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import gc
 import inspect
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from vkcore.compiler.capture import assumptions, attributes, exported, functiona
 from vkcore.compiler.capture.decompositions import table_for
 from vkcore.compiler.capture.explanations import SHAPES_EXAMPLE, explained, quietly, users_line
 from vkcore.compiler.capture.observer import Observer
+from vkcore.compiler.capture.overheads import deferred_source, without_overheads
 from vkcore.compiler.capture.repeated_calls import RepeatedCalls
 from vkcore.errors import VkcoreError
 from vkcore.registry.registry import Registry
@@ -43,25 +43,7 @@ class Traced:
     examples: Sequence[Any] = ()  # the module's arguments, flattened
 
 
-@contextmanager
-def _without_overheads() -> Iterator[None]:
-    """Tracing makes millions of long-lived objects to collect, and a stack trace for each node that nothing reads."""
-    was_collecting = gc.isenabled()
-    config: Any = getattr(torch.fx, "config", None)  # older versions of torch have no such setting
-    usual = getattr(config, "do_not_emit_stack_traces", None)
-    try:
-        gc.disable()
-        if usual is not None:
-            config.do_not_emit_stack_traces = True
-        yield
-    finally:
-        if usual is not None:
-            config.do_not_emit_stack_traces = usual
-        if was_collecting:
-            gc.enable()
-
-
-@_without_overheads()
+@without_overheads()
 def trace(
     model: Any,
     args: Sequence[Any] | None,
@@ -162,10 +144,11 @@ def _export(
                 quietly() as complaints,
                 observer.installed(),
                 repeats.installed() if repeats else nullcontext(),
+                deferred_source() if repeats else nullcontext(),
             ):
                 program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes)
     except VkcoreError as error:
-        if repeats is None or error.__cause__ is None:
+        if not (repeats and repeats.was_involved) or error.__cause__ is None:
             raise
         _log.debug("Tracing every call, because: %r", error.__cause__)
         program = None
