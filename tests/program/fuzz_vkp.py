@@ -97,13 +97,17 @@ def exercise(content):
     try:
         program = container.from_bytes(content)
         stage = "too large to run"
-        if all(math.prod(max(size, 1) for size in shape_of(v)) <= MAX_ELEMENTS for v in program.graph.values()):
+        values = [value for method in program.compiled_methods for value in method.graph.values()]
+        counts = [math.prod(max(size, 1) for size in shape_of(value)) for value in values]
+        counts += [size * 4 for method in program.compiled_methods for *_, size in method.signature.buffer_sizes]
+        if all(count <= MAX_ELEMENTS for count in counts):
             str(program.report)
             stage = "refused at load"
             with vkcore.load(program, check=True, isolate=True) as model:
                 stage = "refused when called"
-                leaves = (2 if v.is_scalar else np.ones(shape_of(v), NUMPY[v.dtype]) for v in program.graph.inputs)
-                model(**assemble(program.signature.parameters, leaves))
+                for name, method, signature in program.compiled_methods:
+                    leaves = (2 if v.is_scalar else np.ones(shape_of(v), NUMPY[v.dtype]) for v in method.inputs)
+                    model.methods[name](**assemble(signature.parameters, leaves))
                 model.reset()
                 stage = "ran"
     except vkcore.VkcoreError as error:

@@ -7,6 +7,7 @@ import pytest
 from torch.utils import _pytree as pytree
 
 import vkcore
+from vkcore.program import file_format
 
 FILES = Path(__file__).parent / "files"
 
@@ -23,6 +24,21 @@ def test_it_gives_what_eager_gave(path):
             outputs = [leaf for leaf in pytree.tree_leaves(model(*inputs)) if leaf is not None]
             for ours, theirs in zip(outputs, expected, strict=True):
                 np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-5, strict=True)
+
+
+def test_methods_metadata_and_the_sizes_of_buffers():
+    with (
+        np.load(FILES / "v2_methods.npz") as arrays,
+        vkcore.load(FILES / "v2_methods.vkp", sizes={"size": 11}) as model,
+    ):
+        assert model.metadata == {"title": "Résumé"}
+        np.testing.assert_allclose(model.methods["store"](arrays["row"], np.array([10])), arrays["stored"], atol=1e-5)
+        np.testing.assert_allclose(model(arrays["row"]), arrays["after"], atol=1e-5)
+
+
+def test_there_is_a_file_of_every_version():
+    versions = {file_format.HEADER.unpack_from(path.read_bytes())[1] for path in FILES.glob("*.vkp")}
+    assert versions == set(range(1, file_format.VERSION + 1))
 
 
 def test_a_program_without_cpu_ops_runs_without_importing_torch(python):

@@ -29,6 +29,9 @@ FORMULAS = [
 @pytest.fixture(params=["as released", "built again"])
 def released(request, tmp_path):
     package = shutil.copytree(PACKAGE, tmp_path / PACKAGE.name)
+    # The sources end in .txt here, so that `vkcore build-shaders` in the checkout never replaces the old SPIR-V.
+    for source in package.glob("shaders/*.comp.txt"):
+        source.rename(source.with_suffix(""))
     if request.param == "built again":
         if not (os.environ.get("GLSLC") or shutil.which("glslc")):
             pytest.skip("building shaders needs glslc")
