@@ -52,6 +52,10 @@ def test_an_operator(name):
     assert _PLAIN["compare_operator"](name) == "same"
 
 
+def test_an_operator_with_nested_results():
+    assert_matches_eager(lambda x: tuple(torch.histogramdd(x[:, :2], [2, 3])), (X,), fallback=True)
+
+
 def test_more_layers_cost_no_more_fake_calls_or_decompositions():
     def counts(layers):
         model = nn.Sequential(*(nn.Sequential(nn.Linear(6, 6), nn.SiLU(), nn.LayerNorm(6)) for _ in range(layers)))

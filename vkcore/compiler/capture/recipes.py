@@ -89,6 +89,8 @@ def make_recipe(op: Any, args: Any, kwargs: Any, table: Table, known_result: Any
         result = recorder.__torch_dispatch__(op, (), editable, dict(kwargs))
     refs = map_aggregate(result, recorder.ref)
     results = refs if isinstance(refs, list | tuple) else [refs]
+    if not all(ref is None or isinstance(ref, Ref) for ref in results):
+        raise Unsupported(f"{op} gives something other than a tensor or a flat list of them")
     bases = {ref: recorder.base(ref).number for ref in results if isinstance(ref, Ref)}
     bases = {ref: base for ref, base in bases.items() if base < recorder.input_count}
     given = tensors_in([args, list(kwargs.values())])
@@ -158,6 +160,8 @@ class _Recorder(TorchDispatchMode):
         tensors = [part for part in parts if isinstance(part, torch.Tensor)]
         if op._schema.returns and not any("Tensor" in str(item.type) for item in op._schema.returns):
             return result  # it only asks about a shape
+        if not all(part is None or isinstance(part, torch.Tensor) for part in parts):
+            raise Unsupported(f"{op} gives something other than a tensor or a flat list of them")
         if symbols_of(result) - self._symbols:
             raise Unsupported(f"the shape of {op} depends on data")
         if any(x.layout != torch.strided or x.is_conj() or x.is_neg() or id(x) in self._refs for x in tensors):
