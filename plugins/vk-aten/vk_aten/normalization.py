@@ -158,6 +158,8 @@ def _frozen_batch_norm_shapes(x: Tensor, weight: Any, bias: Any, mean: Any, vari
 
 
 @OPS.op("_native_batch_norm_legit_no_training", _frozen_batch_norm_shapes, dtypes=FLOATS)
-def _frozen_batch_norm(call: Call, x: Tensor, *args: Any) -> None:
-    weight, bias, mean, variance = _along_channels(call, x, args[:4])
-    evaluate(call, _standard_score, (x, mean, variance, args[5], weight, bias))
+def _frozen_batch_norm(
+    call: Call, x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, momentum: float, eps: float
+) -> None:
+    weight, bias, mean, variance = _along_channels(call, x, (weight, bias, mean, variance))
+    evaluate(call, _standard_score, (x, mean, variance, eps, weight, bias))
