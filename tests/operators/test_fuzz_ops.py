@@ -13,7 +13,7 @@ import pytest
 
 from vkcore import VkcoreError
 from vkcore.plugin import Epilogue
-from vkcore.program import container
+from vkcore.program import container, op_names
 from vkcore.registry import selection
 
 HERE = Path(__file__).parent
@@ -31,6 +31,12 @@ def run(case, shapes=None):
 
 def seed_of(op):
     return next(case for family in seeds.SEEDS for case in family if case.op == op)
+
+
+def test_every_op_has_a_name_for_each_argument():
+    selection.for_compile(None, ())
+    for case in (case for family in seeds.SEEDS for case in family):
+        assert len(op_names.argument_names(case.op)) == len(case.args), case.op
 
 
 def test_a_seeded_slice_of_the_fuzzer():

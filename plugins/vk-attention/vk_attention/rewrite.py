@@ -75,7 +75,7 @@ def fuse_cache_writes(graph: Graph, context: PassContext) -> int:
         if positions is not _positions(v_write) or not isinstance(capacity, int | Value) or capacity == 0:
             continue
         if (positions, capacity) not in slots:
-            args = {"positions": positions, "capacity": capacity}
+            args: dict[str, Any] = {"positions": positions, "capacity": capacity}
             slots[positions, capacity] = graph.add(SLOTS, args, positions.like(dtype="int32"))
         args = node.named | {
             "key": _rows(k_write, reshapes),

@@ -12,9 +12,9 @@ VKCORE_API = 1
 
 @hookimpl
 def vk_op_impl() -> Iterator[Any]:
-    from vk_llm.kernel import IMPL
+    from vk_llm.kernel import IMPL, SCHEMA
 
-    yield IMPL
+    yield from (SCHEMA, IMPL)
 
 
 @hookimpl

@@ -1,7 +1,7 @@
 """The sampling op on the GPU: one dispatch, whatever the settings."""
 
 from vk_llm.sampling import NOT_FINITE, SETTINGS_SIZE
-from vkcore.plugin import Call, OpImpl, ResizeFn, Shader, Tensor, tuning
+from vkcore.plugin import Call, OpImpl, OpSchema, ResizeFn, Shader, Tensor, tuning
 
 SAMPLE = "vk_llm.sample.default"
 _SHADER = Shader(__file__, "sample")
@@ -31,5 +31,6 @@ def build_sample(call: Call, logits: Tensor, settings: Tensor) -> None:
     )
 
 
+SCHEMA = OpSchema(SAMPLE, ("logits", "settings"))
 IMPL = OpImpl(SAMPLE, build_sample)
 RESIZE = ResizeFn(SAMPLE, resize_sample)
