@@ -88,6 +88,7 @@ class Matvec:
     # More rows than this use tiles. A lane finishes each row, so it cannot exceed 4, the smallest subgroup.
     most_rows: int = 4
     workgroup: int = 128  # Subgroups work alone here, so a small workgroup spreads them evenly.
+    loads_in_flight: int = 4  # A lane issues this many loads for each row of the matrix before it waits for one.
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,7 @@ class PackedMatvec:
     crowded_unroll: int = 1  # The same for pairs of rows in the largest workgroup, which has no registers to spare.
     # A workgroup takes at most this many batches of rows for one copy of the input. It also bounds the loops.
     most_turns: int = 64
+    input_loads_in_flight: int = 4  # While copying the input, a thread issues this many loads before it waits.
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,10 @@ class Attention:
     queries: int = 32
     key_tile: int = 16
     wide_key_tile: int = 4
+    # Rescaling the sums on matrix units is slow, so it is put off until the largest score has grown by this much.
+    # Weights then reach e to this power, which must fit in float16.
+    rescale_margin: float = 4.0
+    mask_loads_in_flight: int = 8  # While scanning a mask, a thread issues this many loads before it waits.
 
 
 @dataclass(frozen=True)
@@ -153,6 +159,7 @@ class Rows:
     merge_ways: int = 8
     most_scattered_items: int = 1024  # A thread combines at most this many values for one index in a round.
     shared_window: int = 512  # A pooling window of more elements than this is shared by a workgroup.
+    window_loads_in_flight: int = 4  # Each thread of that workgroup issues this many loads before it waits.
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ def _multiply_vectors(call: Call, a: Tensor, b: Tensor, parts: list[Part]) -> No
         workgroup=call.features.tuning.matvec.workgroup,
         reads={"scale": scale and call.dense(scale.broadcast_to((depth,)))},
         params={"batches": batch, "cols": cols, "depth": depth, "eps": float(eps)},
-        constants={"ROWS": rows, "NORM": bool(call.norm)},
+        constants={"ROWS": rows, "NORM": bool(call.norm), "AHEAD": call.features.tuning.matvec.loads_in_flight},
         parts=[*parts, _operands(a, b, vector=4)],
     )
 

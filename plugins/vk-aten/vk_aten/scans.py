@@ -11,15 +11,14 @@ from vkcore.plugin import FLOATS, Call, Expr, Shader, Tensor, walk
 
 OPS = Table()
 SCAN = Shader(__file__, "scan")
-_ITEMS = 4  # Each thread of scan.comp takes this many neighbouring elements.
 
 
 def scan_rows(call: Call, op: Combine, x: Tensor, y: Tensor) -> Tensor:
     """Write the running `op` along the last axis of `x` into `y`, and return `y`."""
     tuned = call.features.tuning.rows
     width, is_real = x.shape[-1], y.dtype in FLOATS
-    lanes = min(power_of_two(-(-width // _ITEMS)), tuned.most_lanes)
-    rows, chunks = x.numel // width, -(-width // (lanes * _ITEMS))
+    lanes = min(power_of_two(-(-width // tuned.items)), tuned.most_lanes)
+    rows, chunks = x.numel // width, -(-width // (lanes * tuned.items))
 
     def run(carries: Tensor | None, target: Tensor | None, totals: Tensor | None) -> None:
         call.dispatch(
@@ -29,7 +28,7 @@ def scan_rows(call: Call, op: Combine, x: Tensor, y: Tensor) -> Tensor:
             reads={"x": x, "carries": carries},
             writes={"y": target, "totals": totals},
             params={"rows": rows, "width": width, "chunks": chunks},
-            constants={"OP": int(op), "IS_REAL": is_real, "LANES": lanes},
+            constants={"OP": int(op), "IS_REAL": is_real, "LANES": lanes, "ITEMS": tuned.items},
             parts=[walk([x, y])],
         )
 

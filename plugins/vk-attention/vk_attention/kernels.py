@@ -18,7 +18,10 @@ _KEYS_PER_PASS, _WIDEST_SINGLE_HEAD = 64, 256
 def build_spans(call: Call, mask: Tensor) -> Tensor:
     spans = call.empty(spans_shape(mask), "int32")
     reads, params = {"mask": call.dense(mask)}, {"keys": mask.shape[-1]}
-    call.dispatch(MASK_SPANS, groups=spans.numel // 4, reads=reads, writes={"spans": spans}, params=params)
+    constants = {"AHEAD": call.features.tuning.attention.mask_loads_in_flight}
+    call.dispatch(
+        MASK_SPANS, groups=spans.numel // 4, reads=reads, writes={"spans": spans}, params=params, constants=constants
+    )
     return spans
 
 
@@ -214,7 +217,8 @@ def _attend_many(call: Call, q: Tensor, k: Tensor, v: Tensor, common: Part) -> N
     )
     if shape:
         shader, (rows, tile), alignment = ATTEND_MATRIX, shape, 8
-        workgroup, constants = rows // size * call.features.subgroup_size, {"MATRIX": size}
+        workgroup = rows // size * call.features.subgroup_size
+        constants = {"MATRIX": size, "RESCALE_MARGIN": tuned.rescale_margin}
     else:
         shader, rows, tile, alignment = ATTEND, tuned.queries, tuned.wide_key_tile if is_wide else tuned.key_tile, 4
         workgroup, constants = 4 * rows, {"IS_LONG": k.shape[2] > tuning.LONGEST_UNCHECKED_KEYS}

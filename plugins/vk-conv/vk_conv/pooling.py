@@ -13,9 +13,6 @@ from vk_conv.planes import order_like, planes, spatial_size
 from vkcore.plugin import FLOATS, Call, OpImpl, ResizeFn, Shader, Tensor, tuning
 
 POOL = Shader(__file__, "pool")
-# A large window is shared by a workgroup of this many threads, each of which reads four elements in an iteration.
-_TEAM = 256
-_LARGEST_WINDOW = tuning.LONGEST_LOOP * _TEAM * 4
 Ints = Sequence[int]
 
 
@@ -29,15 +26,16 @@ def _pool(
         window.kernel if window else [size // parts + 2 for size, parts in zip(source, y.shape[-axes:], strict=True)]
     )
     elements = math.prod(map(min, spans, source))
-    if elements > _LARGEST_WINDOW:
-        raise ValueError(f"a window of {elements} elements is above the limit of {_LARGEST_WINDOW}")
+    tuned = call.features.tuning.rows
+    if elements > (limit := tuning.LONGEST_LOOP * tuned.most_lanes * tuned.window_loads_in_flight):
+        raise ValueError(f"a window of {elements} elements is above the limit of {limit}")
     if is_maximum and call.dtypes[1] != "int64":
         raise ValueError("its indices must be int64")
-    is_shared = elements > call.features.tuning.rows.shared_window
+    is_shared = elements > tuned.shared_window
     call.dispatch(
         POOL,
-        threads=y.numel * (_TEAM if is_shared else 1),
-        workgroup=_TEAM,
+        threads=y.numel * (tuned.most_lanes if is_shared else 1),
+        workgroup=tuned.most_lanes,
         writes={"indices": call.output(1, order) if is_maximum and call.used[1] else None},
         params={"divisor": float(divisor or 0)},
         constants={
@@ -45,6 +43,7 @@ def _pool(
             "ADAPTIVE": not window,
             "COUNTS_PADDING": bool(counts_padding),
             "TEAM": is_shared,
+            "AHEAD": tuned.window_loads_in_flight if is_shared else 1,
         },
         parts=[planes(x, y, axes), *([window.part()] if window else [])],
     )

@@ -105,6 +105,7 @@ def build_linear(call: Call, x: Tensor, packed: Tensor, scales: Tensor, bias: Te
             "LANES": shape.lanes,
             "ROWS": shape.rows,
             "UNROLL": shape.unroll,
+            "STAGING_LOADS": tuned.input_loads_in_flight,
             "STAGED": step * min(room, -(-depth // _BLOCK // step)),
             "NORM": call.norm is not None,
         }

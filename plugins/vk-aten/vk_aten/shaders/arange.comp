@@ -8,7 +8,8 @@ layout(push_constant) uniform Params {
 CONSTANT int Y_TYPE = I64;
 CONSTANT bool IS_WHOLE = true;
 
-// y: dense [count]. y[i] = start + i * step: in integers if IS_WHOLE, else from the two float parts of each.
+// y: dense [count]. y[i] = start + i * step.
+// It is computed in integers if IS_WHOLE. Otherwise each number is the sum of a leading part and a rest, for precision.
 void main() {
     uint i = thread_index();
     if (i >= count) return;

@@ -1,4 +1,4 @@
-// What reductions, scans and scatters do with two numbers. A number is an int64, or a float32's bits if IS_REAL.
+// Combines two numbers for a reduction, scan or scatter. A number is an int64, or a float32's bits if IS_REAL.
 #include "math.glsl"
 #include "order.glsl"
 
@@ -28,7 +28,7 @@ int64_t identity() {
     return 0l;
 }
 
-// Greater for the number that OP prefers. NaN is preferred to all others.
+// Returns more for a number that OP prefers. NaN is preferred to all others.
 int64_t merit(int64_t x) {
     if (!IS_REAL) return OP == MAXIMUM ? x : ~x;
     return int64_t(order_key(OP == MAXIMUM ? uint(x) : uint(x) ^ 0x80000000u));

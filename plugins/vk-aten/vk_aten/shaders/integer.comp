@@ -20,7 +20,7 @@ int64_t as_common(int64_t x) {
 
 uint64_t magnitude(int64_t x) { return uint64_t(x < 0l ? -x : x); }
 
-// On magnitudes, because drivers differ over negative operands.
+// This divides the magnitudes, because drivers disagree about negative operands.
 int64_t divide(int64_t p, int64_t q) {
     if (q == 0l) {
         raise_fault(0);

@@ -11,7 +11,7 @@ CONSTANT int Y_TYPE = F32;
 CONSTANT int INDEX0_TYPE = NONE;
 CONSTANT int INDEX1_TYPE = NONE;
 CONSTANT int INDEX2_TYPE = NONE;
-CONSTANT bool WRAPS = false;  // negative indices count from the end
+CONSTANT bool WRAPS = false;  // If true, negative indices count from the end.
 
 bool is_valid = true;
 
@@ -25,8 +25,9 @@ uint offset_from(uint64_t indices, int type, uint tensor, uint size, uint stride
     return 0u;
 }
 
-// y: dense, `count` elements. The walk gives each a base offset in x, and its items of up to three index tensors.
-// y = x[base + the sum of index * stride], or with no x that offset itself. An index must be below its size.
+// y: dense, `count` elements. For each, `walk` gives a base offset in x and a place in up to three index tensors.
+// y = x[base + the sum of index * stride], or that offset itself if there is no x.
+// An index that is out of range raises a fault.
 void main() {
     uint i = thread_index();
     if (i >= count) return;

@@ -18,5 +18,5 @@ uvec4 fetch_a(uint batch, uint row, uint k) { return fetch_line(a, A_TYPE, A_VEC
 uvec4 fetch_b(uint batch, uint col, uint k) { return fetch_line(b, B_TYPE, B_VECTORS, batch * b_batch + col * b_line, b_step, k); }
 #include "tiles_matrix.glsl"
 
-// As matmul.comp, with the operands rounded to halves.
+// The product of matmul.comp, on matrix units, with the operands rounded to float16.
 void main() { multiply_tile(); }

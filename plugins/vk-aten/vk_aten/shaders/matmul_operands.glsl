@@ -1,9 +1,9 @@
-// What the float products share: strided operands a [batch, rows, depth] and b [batch, cols, depth], and a bias.
+// Loads, for all float products, the strided operands a [batch, rows, depth] and b [batch, cols, depth], and a bias.
 // Include it after the push constants and epilogue.glsl.
 CONSTANT int A_TYPE = F32; CONSTANT int B_TYPE = F32; CONSTANT int BIAS_TYPE = NONE;
-// The operand's lines are contiguous, and start and end on whole vectors.
+// True if the operand's lines are contiguous, and start and end on whole vectors.
 CONSTANT bool A_VECTORS = false; CONSTANT bool B_VECTORS = false;
-CONSTANT uint BIAS_AXES = 1;  // as an epilogue's operands have them
+CONSTANT uint BIAS_AXES = 1;  // The axes along which the bias varies, as bits: 2 for rows, 1 for columns.
 VK_NUMBER(ALPHA); VK_NUMBER(BETA);
 
 // Elements k to k + 3 of the line that starts at element `first`, zero past `depth`.

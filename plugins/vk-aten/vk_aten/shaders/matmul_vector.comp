@@ -13,15 +13,16 @@ CONSTANT int SCALE_TYPE = NONE;
 #include "epilogue.glsl"
 #include "matmul_operands.glsl"
 
-const uint AHEAD = 4u;  // loads that a lane keeps in flight for each column
+CONSTANT uint AHEAD = 4;  // A lane issues this many loads for each column before it waits for one.
 
-// As matmul.comp, for a few rows. With NORM, a is first RMS-normalised and multiplied by scale: dense [depth], or none.
+// y = epilogue(ALPHA * a @ b.T + BETA * bias), for a: [batch, ROWS, depth] with few ROWS, and b: [batch, cols, depth].
+// With NORM, a is first RMS-normalised and multiplied by scale: dense [depth], or none.
 // A subgroup sums two neighbouring columns.
 void main() {
     uint pairs = (cols + 1u) / 2u, item = group_index() * (WORKGROUP / SUBGROUP) + gl_SubgroupID;
     uint batch = item / pairs, col = item % pairs * 2u, lane = gl_SubgroupInvocationID;
     if (batch >= batches) return;
-    vec3 sums[ROWS];  // the two columns, and the squares of a
+    vec3 sums[ROWS];  // The sums of the two columns, and the sum of the squares of a.
     [[unroll]] for (uint row = 0u; row < ROWS; row++) sums[row] = vec3(0.0);
     for (uint start = 4u * lane; start < depth; start += 4u * SUBGROUP * AHEAD) {
         vec4 even[AHEAD], odd[AHEAD];
@@ -40,7 +41,7 @@ void main() {
             }
         }
     }
-    vec3 own = vec3(0.0);  // lane i finishes row i
+    vec3 own = vec3(0.0);  // Lane i finishes row i.
     [[unroll]] for (uint row = 0u; row < ROWS; row++) {
         vec3 total = subgroupAdd(sums[row]);
         if (lane == row) own = total;
@@ -49,7 +50,7 @@ void main() {
     if (NORM) own.xy *= safe_rsqrt(own.z / float(depth) + eps);
     uint row = batch * ROWS + lane;
     vec2 results = vec2(with_bias(own.x, row, col), with_bias(own.y, row, col + 1u));
-    // One call, as drivers are slow to compile each copy of the epilogue.
+    // This is a loop around one call, because drivers are slow to compile each copy of the epilogue.
     for (uint i = 0u; i < (PAIRED ? 1u : min(2u, cols - col)); i++)
         store_result(row, PAIRED ? col / 2u : col + i, PAIRED ? cols / 2u : cols, results[i], results.y);
 }

@@ -18,9 +18,10 @@ int64_t key_at(uint i) {
     return DESCENDING ? ~key : key;
 }
 
+// One round of a merge sort.
 // x: [count / width, width], with any strides, in sorted runs of `run`. y: dense rows of `y_width`, in stably sorted
 // runs of `merged`. Only the first `keep` elements of a run are read or written.
-// y_places: like y: each element's column in x, or what dense x_places holds there.
+// y_places has y's shape. It gets each element's column in x, or, if there is an x_places, the entry at that column.
 void main() {
     uint i = thread_index(), row = i / width, column = i % width, rank = column % run;
     if (i >= count || rank >= keep) return;

@@ -15,9 +15,9 @@ CONSTANT int Y_TYPE = F32;
 CONSTANT int MEANS_TYPE = NONE;
 CONSTANT int SCALES_TYPE = NONE;
 CONSTANT int MODE = 0;
-CONSTANT uint ITEMS = 1;  // elements that a thread holds
-CONSTANT bool BY_SUBGROUP = false;  // a row has a subgroup, not a workgroup
-CONSTANT bool BY_COLUMN = true;  // the channel is the column
+CONSTANT uint ITEMS = 1;  // Each thread holds this many elements.
+CONSTANT bool BY_SUBGROUP = false;  // If true, a subgroup handles each row. Otherwise a workgroup does.
+CONSTANT bool BY_COLUMN = true;  // If true, an element's channel is its column.
 const int SOFTMAX = 0, LOG_SOFTMAX = 1, STANDARDIZE = 2;
 
 float row_sum(float value) { return BY_SUBGROUP ? subgroupAdd(value) : group_sum(value); }
@@ -26,7 +26,8 @@ float row_max(float value) { return BY_SUBGROUP ? subgroupMax(value) : group_max
 #define EACH_ITEM [[unroll]] for (uint k = 0u, column = lane; k < ITEMS; k++, column += LANES) if (column < end)
 
 // x, y: floats [rows, width], with any strides; a row fits in its threads' ITEMS. y = MODE of each row of x.
-// For STANDARDIZE, all dense or none: weight, bias: [channels], each for `run` elements in turn; means, scales: [rows].
+// STANDARDIZE takes more tensors, each dense and optional. weight, bias: [channels], where each channel applies to `run`
+// consecutive elements. means, scales: [rows], which it writes.
 void main() {
     const uint LANES = BY_SUBGROUP ? SUBGROUP : WORKGROUP;
     uint lane = local_index() % LANES, row = group_index() * (WORKGROUP / LANES) + local_index() / LANES;
@@ -50,7 +51,7 @@ void main() {
         return;
     }
 
-    float factors[ITEMS], offsets[ITEMS];  // loaded early, so that waiting for them overlaps the sums
+    float factors[ITEMS], offsets[ITEMS];  // These are loaded early, so that they arrive while the sums are taken.
     EACH_ITEM {
         uint channel = BY_COLUMN ? column : (first + column) / run % channels;
         factors[k] = WEIGHT_TYPE == NONE ? 1.0 : load_float(weight, WEIGHT_TYPE, channel);

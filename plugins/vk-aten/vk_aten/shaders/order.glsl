@@ -1,4 +1,4 @@
-// PyTorch's order of floats, as integers: the two zeros are equal, and NaN is above all.
+// Maps floats to integers that sort in PyTorch's order, in which the two zeros are equal and NaN is the largest.
 const int64_t HIGHEST = 0x7FFFFFFFFFFFFFFFl;
 const int NAN_KEY = 0x7FFFFFFF;
 

@@ -12,8 +12,8 @@ CONSTANT int X_PLACES_TYPE = NONE;
 CONSTANT int CENTRE_TYPE = NONE;
 CONSTANT int Y_TYPE = F32;
 CONSTANT int Y_PLACES_TYPE = NONE;
-CONSTANT uint LANES = 1;  // threads that share a chunk: a power of two
-CONSTANT bool ACROSS = false;  // neighbouring threads take neighbouring rows
+CONSTANT uint LANES = 1;  // This many threads share a chunk. It is a power of two.
+CONSTANT bool ACROSS = false;  // If true, neighbouring threads take neighbouring rows.
 CONSTANT bool DIVIDES = false;
 
 shared int64_t totals[WORKGROUP];
@@ -29,7 +29,7 @@ void absorb(inout int64_t total, inout uint place, int64_t number, uint its_plac
 }
 
 // x: [rows, width], with any strides. y: dense [rows, chunks], or none: OP over each `chunk` elements of a row.
-// y_places: like y, or none: the column of the number picked, or what dense x_places holds there.
+// y_places is optional and has y's shape. It gets the column of the number picked, or x_places' entry at that column.
 // centre: dense [rows], or none. With it, the elements are (x - centre)^2.
 void main() {
     const uint TASKS = WORKGROUP / LANES;
@@ -49,7 +49,7 @@ void main() {
         absorb(total, place, number, X_PLACES_TYPE == NONE ? column : AT_32(x_places, i));
     }
     [[unroll]] for (uint gap = LANES / 2u; gap > 0u; gap /= 2u) {
-        // Each round's writers are done, and no later round writes their slots.
+        // Lanes that write in this round take no further part, and no later round writes to the same slots.
         if (lane >= gap && lane < 2u * gap) {
             totals[t] = total;
             if (Y_PLACES_TYPE != NONE) places[t] = place;

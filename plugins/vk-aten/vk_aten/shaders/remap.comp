@@ -8,7 +8,7 @@ CONSTANT uint RANK = 1;
 CONSTANT int MODE = 0;
 const int PAD = 0, REFLECT = 1, REPLICATE = 2, FLIP = 3;
 
-// y: dense, `count` elements: x padded or flipped. What lies outside x is `whole` or `real`, by y's type.
+// y: dense, `count` elements: x padded or flipped. The padding is `real` if y holds floats, and otherwise `whole`.
 // table: for each axis, innermost first: y's size, x's size, x's stride, and the padding ahead or whether to flip.
 void main() {
     uint i = thread_index();

@@ -10,14 +10,15 @@ CONSTANT int X_TYPE = F32;
 CONSTANT int CARRIES_TYPE = NONE;
 CONSTANT int Y_TYPE = F32;
 CONSTANT int TOTALS_TYPE = NONE;
-CONSTANT uint LANES = 1;  // threads that share a chunk: a power of two
-const uint ITEMS = 4u;  // neighbours that a thread takes; the same number is in scans.py
+CONSTANT uint LANES = 1;  // This many threads share a chunk. It is a power of two.
+CONSTANT uint ITEMS = 4;  // Each thread takes this many neighbouring elements.
 
 shared int64_t prefixes[WORKGROUP];
 
-// x, y: [rows, width], with any strides, in chunks of LANES * ITEMS. y, if given, is the running OP along each row,
-// and needs `carries` where there are several chunks. All dense [rows, chunks], or none: totals, OP of each chunk;
-// carries, the running OP of the totals.
+// Computes the running OP along each row of x. x, y: [rows, width], with any strides.
+// A row is cut into chunks of LANES * ITEMS elements, and a row of several chunks takes two runs of this shader.
+// The first has no y, and writes the OP of each chunk to `totals`. The second writes y, and is given the running OP of
+// those totals as `carries`. Both of these are dense [rows, chunks].
 void main() {
     uint t = gl_LocalInvocationID.x, lane = t % LANES, task = thread_index() / LANES;
     uint row = task / chunks, part = task % chunks, first = (part * LANES + lane) * ITEMS, end = row < rows ? width : 0u;

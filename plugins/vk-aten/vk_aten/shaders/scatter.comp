@@ -22,8 +22,10 @@ int64_t number_at(uint place, uint column) {
     return load_number(partials, PARTIALS_TYPE, place * width + column);
 }
 
+// Combines rows of values into y.
 // values: [entry_count, width], with any strides. The walk's second tensor gives each column's offset in y.
-// offsets: int32 [entry_count], ascending: where in y each row goes; entries: which row that is, or none for the same.
+// offsets: int32 [entry_count], in ascending order, says where in y each row goes.
+// entries says which row of `values` belongs to each offset. Without it, the rows are in the same order.
 // Rows with one offset are combined in rounds. In each, the first of them in a block of `span` places absorbs those
 // at the block's multiples of `gap`, and leaves the result in `partials`. The last round writes y.
 void main() {

@@ -8,8 +8,10 @@ CONSTANT int X_TYPE = F32;
 CONSTANT int Y_TYPE = I64;
 CONSTANT bool RIGHT = false;
 
-// All dense. sorted: ascending rows of `width`, each for `share` elements of x, which has its type.
-// y: like x: how many of the row are below x, or if RIGHT not above it. As in PyTorch, a comparison with NaN goes right.
+// A binary search. All tensors are dense, and x has the same type as `sorted`.
+// `sorted` has ascending rows of `width` elements, and each row is searched for `share` consecutive elements of x.
+// y has x's shape. It counts the row's elements that are below x, or, if RIGHT, that are not above x.
+// As in PyTorch, a comparison with NaN sends the search to the right.
 void main() {
     uint i = thread_index(), low = 0u, high = width;
     if (i >= count) return;

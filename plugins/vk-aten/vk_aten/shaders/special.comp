@@ -12,7 +12,7 @@ const float PI = 3.14159265, LN2 = 0.693147181;
 
 bool is_negative(float x) { return floatBitsToInt(x) < 0; }
 
-// Vulkan allows its own atan an error of 4096 ulps.
+// This is atan2. It is written out because Vulkan allows the built-in one an error of 4096 ulps.
 float angle(float rise, float run) {
     if (is_nan(rise) || is_nan(run)) return NAN;
     float low = min(abs(rise), abs(run)), high = max(abs(rise), abs(run));
@@ -25,7 +25,7 @@ float angle(float rise, float run) {
     return with_sign_of(is_negative(run) ? PI - result : result, rise);
 }
 
-// exp(x) / 2, which is finite a little further out than exp(x).
+// Returns exp(x) / 2, which stays finite for slightly larger x than exp(x) does.
 float half_exp(float x) {
     float root = safe_exp(0.5 * x);
     precise float result = (0.5 * root) * root;
@@ -34,13 +34,13 @@ float half_exp(float x) {
 
 float erfc(float x) { return x < 0.5 ? 1.0 - erf(x) : vk_erfc_positive(x); }
 
-// exp(x^2) erfc(x): far out, by its asymptotic series.
+// Returns exp(x^2) * erfc(x). For large x it uses the asymptotic series.
 float erfcx(float x) {
     float w = 0.5 / (x * x), series = 1.0 - w * (1.0 - 3.0 * w * (1.0 - 5.0 * w * (1.0 - 7.0 * w * (1.0 - 9.0 * w))));
     return x > 5.0 ? safe_div(0.564189584 * series, x) : safe_exp(x * x) * erfc(x);
 }
 
-// The root of erf(root) = size, where tail = 1 - size. Newton's method: on erf near zero, on log(erfc) further out.
+// Solves erf(root) = size, given tail = 1 - size. It uses Newton's method, on erf near zero and on log(erfc) elsewhere.
 float inverse_erf(float size, float tail) {
     if (tail <= 0.0) return tail == 0.0 ? INFINITY : NAN;
     float target = safe_log(tail), root = size < 0.5 ? size * 0.886226925 : sqrt(-target);
@@ -87,12 +87,14 @@ float digamma(float x) {
     return safe_log(z) - 0.5 / z - series - sum - (x < 0.0 ? PI * safe_cos(turn) / safe_sin(turn) : 0.0);
 }
 
-// Hurwitz's: the sum of (q + k)^-s. Eight terms past zero, then the Euler-Maclaurin tail.
+// The Hurwitz zeta function, the sum of (q + k)^-s over k. It adds terms until eight past zero, and estimates the rest
+// by the Euler-Maclaurin formula.
 float zeta(float s, float q) {
     if (s == 1.0) return INFINITY;
     if (!(s > 1.0) || is_nan(q)) return NAN;
     if (q <= 0.0 && (q == floor(q) || s != floor(s))) return q == floor(q) ? INFINITY : NAN;
-    // Reflected, a negative q becomes three short sums: those from q's fraction either way, less what is beyond q.
+    // For a negative q the sum is split into three short ones: upwards and downwards from q's fractional part, minus
+    // the terms that lie below q.
     float fraction = q - floor(q), sign = mod(s, 2.0) == 0.0 ? 1.0 : -1.0, result = 0.0;
     vec3 starts = vec3(q < 0.0 ? fraction : q, 1.0 - fraction, 1.0 - q), weights = vec3(1.0, sign, -sign);
     for (int part = 0; part < (q < 0.0 ? 3 : 1); part++) {

@@ -3,11 +3,12 @@
 #include "attend_params.glsl"
 
 CONSTANT bool IS_LONG = false;
-// Four lanes share a query, each with every fourth quad of it.
+// A quad is four neighbouring elements. Four lanes share a query, and each holds every fourth quad of it.
 const uint Q_QUADS = (DIM + 15u) / 16u, V_QUADS = (V_DIM + 15u) / 16u;
 shared vec4 k_tile[TILE * 4u * Q_QUADS], v_tile[TILE * 4u * V_QUADS];
 
-// Zero past `width`. Rows are aligned to four elements if their width is a multiple of four.
+// Loads a quad of the row that starts at x[first], with zeros past `width`.
+// If the width is a multiple of four, the row must be aligned to four elements.
 vec4 load_quad(uint64_t x, int type, uint first, uint quad, uint width) {
     vec4 value;
     if (width % 4u == 0u) value = load_float4(x, type, first / 4u + min(quad, width / 4u - 1u));
@@ -15,8 +16,10 @@ vec4 load_quad(uint64_t x, int type, uint first, uint quad, uint width) {
     return mix(vec4(0.0), value, lessThan(4u * quad + uvec4(0u, 1u, 2u, 3u), uvec4(width)));
 }
 
+// Attention for many queries, in float32, without matrix units.
 // q: [batch, HEADS, queries, DIM]; k: [batch, KV_HEADS, keys, DIM]; v: the same with V_DIM; last axes contiguous.
-// y: dense [batch, queries, HEADS, V_DIM]. Online softmax in float32, over the keys that the queries' spans cover.
+// y: dense [batch, queries, HEADS, V_DIM].
+// It reads only the keys that the mask lets some query see, and keeps a running maximum and total for the softmax.
 void main() {
     find_queries();
     uint t = local_index(), lane = t % 4u, query = min(first_query + t / 4u, queries - 1u);

@@ -2,14 +2,16 @@
 #include "matrix_units.glsl"
 #include "attend_params.glsl"
 
-// A subgroup owns MATRIX queries. The layout of a matrix is opaque, so scores pass through shared memory, where
-// ROW_LANES lanes share a query's row.
+CONSTANT float RESCALE_MARGIN = 4.0;
+
+// Each subgroup takes MATRIX queries. A shader cannot tell which lane holds which element of a matrix, so the scores
+// pass through shared memory, where ROW_LANES lanes share a query's row. An octet is eight halves, or one 16-byte load.
 const uint SUBGROUPS = ROWS / MATRIX, THREADS = SUBGROUPS * SUBGROUP, ROW_LANES = SUBGROUP / MATRIX;
 const uint OCTETS = DIM / 8u, PITCH = OCTETS + 1u, LOADS = (TILE * OCTETS + THREADS - 1u) / THREADS;
 const uint SCORE_PITCH = TILE / 4u + 1u, WEIGHT_PITCH = TILE / 8u + 1u, OWN_OCTETS = TILE / 8u / ROW_LANES;
 const uint STEPS = DIM / MATRIX, KEY_STEPS = TILE / MATRIX;
 
-shared uvec4 tiles[(2u * TILE > ROWS ? 2u * TILE : ROWS) * PITCH];  // first the queries, then keys and values
+shared uvec4 tiles[(2u * TILE > ROWS ? 2u * TILE : ROWS) * PITCH];  // Holds the queries at first, then keys and values.
 shared uvec4 score_tile[ROWS * SCORE_PITCH];
 shared uvec4 weight_tile[ROWS * WEIGHT_PITCH];
 uvec4 next_k[LOADS], next_v[LOADS];
@@ -22,7 +24,9 @@ void fetch_tile(uint start) {
     }
 }
 
-// As attend.comp, with V_DIM = DIM a multiple of MATRIX and rows aligned to 8 elements. Operands are rounded to float16.
+// Attention for many queries on matrix units, with the operands rounded to float16.
+// q: [batch, HEADS, queries, DIM]; k, v: [batch, KV_HEADS, keys, DIM]; y: dense [batch, queries, HEADS, DIM].
+// DIM must be a multiple of MATRIX, and rows must be aligned to 8 elements.
 void main() {
     find_queries();
     uint t = local_index(), strip = gl_SubgroupID * MATRIX;
@@ -81,8 +85,8 @@ void main() {
         }
         [[unroll]] for (uint i = 0u; i < 2u * OWN_OCTETS; i++) tile_top = max(tile_top, max(max(scores[i].x, scores[i].y), max(scores[i].z, scores[i].w)));
         [[unroll]] for (uint gap = MATRIX; gap < SUBGROUP; gap *= 2u) tile_top = max(tile_top, subgroupShuffleXor(tile_top, gap));
-        // Rescaling the sums is dear, so the top may lag: weights up to e^4 still fit halves.
-        if (tile_top - top < 4.0) tile_top = top;
+        // Rescaling the sums is slow, so the running maximum `top` is raised only when it is far enough behind.
+        if (tile_top - top < RESCALE_MARGIN) tile_top = top;
         float factor = weight_of(top, tile_top);
         top = tile_top;
         total *= factor;
@@ -93,7 +97,7 @@ void main() {
                 uvec4(packHalf2x16(low.xy), packHalf2x16(low.zw), packHalf2x16(high.xy), packHalf2x16(high.zw));
         }
         subgroupBarrier();
-        // Outside the branch: lavapipe treats a subgroup's barrier as the whole workgroup's.
+        // This belongs to the branch below, but lavapipe needs the whole workgroup to reach a subgroup's barrier.
         [[unroll]] for (uint i = 0u; i < MATRIX / 4u; i += ROW_LANES)
             score_tile[line * SCORE_PITCH + min(i + lane, MATRIX / 4u - 1u)] = uvec4(floatBitsToUint(factor));
         subgroupBarrier();

@@ -14,20 +14,22 @@ layout(push_constant) uniform Params {
 CONSTANT int NEW_K_TYPE = NONE;
 CONSTANT int NEW_V_TYPE = NONE;
 CONSTANT uint KEY_STEP = 8;
-CONSTANT uint Q_STEP = 0; CONSTANT uint NEW_K_STEP = 0; CONSTANT uint NEW_V_STEP = 0; CONSTANT uint TABLE_STEP = 0;  // a batch
-CONSTANT uint OWN_HEADS = 1;  // query heads of one workgroup: they share a KV head, and its loads. At most 4.
-CONSTANT uint PASSES = 2;  // a tile is PASSES * 64 keys
-CONSTANT uint SPLITS = 1;  // most workgroups that share the keys; a multiple of 4 if above 1
+// The steps from one batch to the next.
+CONSTANT uint Q_STEP = 0; CONSTANT uint NEW_K_STEP = 0; CONSTANT uint NEW_V_STEP = 0; CONSTANT uint TABLE_STEP = 0;
+CONSTANT uint OWN_HEADS = 1;  // A workgroup takes this many query heads, at most 4, which share one KV head's loads.
+CONSTANT uint PASSES = 2;  // A tile is PASSES * 64 keys.
+CONSTANT uint SPLITS = 1;  // At most this many workgroups share the keys. It is 1 or a multiple of 4.
 
 const bool APPENDS = NEW_K_TYPE != NONE;
 const uint THREADS = 256u, TILE = PASSES * 64u, QUADS = DIM / 4u, OCTETS = DIM / 8u;
-const uint K_LOADS = (OCTETS + 3u) / 4u;  // four lanes share a key
+const uint K_LOADS = (OCTETS + 3u) / 4u;  // Four lanes share a key.
 const uint V_LANES = THREADS / QUADS < TILE ? THREADS / QUADS : TILE, V_LOADS = (TILE + V_LANES - 1u) / V_LANES;
-const uint RECORD = OWN_HEADS * (QUADS + 1u);  // a split's sums for each head, then its (top, total)
+// Each split leaves a record of this many vec4s: every head's sums, then every head's largest score and total weight.
+const uint RECORD = OWN_HEADS * (QUADS + 1u);
 
-shared float fresh[(OWN_HEADS + 2u) * DIM];  // the queries, the new key, the new value
+shared float fresh[(OWN_HEADS + 2u) * DIM];  // Holds the queries, then the new key, then the new value.
 shared vec4 tops_of_subgroup[THREADS / SUBGROUP];
-shared vec4 weights[TILE];  // a component for each head
+shared vec4 weights[TILE];  // Each component belongs to one head.
 shared vec4 lane_sums[V_LANES * OWN_HEADS * QUADS];
 shared vec4 lane_totals[V_LANES];
 
@@ -67,9 +69,11 @@ vec4 combine(uint first_record, uint head, uint quad, uint used, uint lane) {
     return sum * inverse_total(total);
 }
 
-// One query for each head. q: [batch, HEADS, DIM]; k, v: [batch, KV_HEADS, keys, DIM], by `head_step` and KEY_STEP;
+// Attention for one query in each head, as in decoding.
+// q: [batch, HEADS, DIM]; k, v: [batch, KV_HEADS, keys, DIM], by `head_step` and KEY_STEP;
 // y: dense [batch, HEADS, DIM]; 8 divides DIM. If there are new_k and new_v, [batch, KV_HEADS, DIM], then q and new_k
-// are rotated, and row slots[0] of k and v is written first. The grid is fixed; only the mask's span is read.
+// are rotated, and row slots[0] of k and v is written first.
+// The number of workgroups is fixed, but only the keys that the mask lets through are read.
 void main() {
     uint t = local_index(), split = group_index() % SPLITS, unit = group_index() / SPLITS;
     uint batch = unit / (HEADS / OWN_HEADS), first_head = unit % (HEADS / OWN_HEADS) * OWN_HEADS, kv_head = first_head / GROUP;
@@ -97,7 +101,7 @@ void main() {
     [[unroll]] for (uint h = 0u; h < OWN_HEADS; h++) sums[h] = vec4(0.0);
     uint start = begin, last = max(end, 1u) - 1u;
     do {
-        // Every load of the tile is issued before anything waits. What the row at `slot` holds is never used.
+        // Issue all of the tile's loads before waiting for any. The old contents of the row at `slot` are never used.
         uvec4 raw_k[PASSES * K_LOADS * (K_TYPE == F32 ? 2u : 1u)], raw_v[V_LOADS];
         [[unroll]] for (uint i = 0u; i < PASSES * K_LOADS; i++) {
             uint key = min(start + i / K_LOADS * 64u + t / 4u, last), octet = min(i % K_LOADS * 4u + t % 4u, OCTETS - 1u);

@@ -1,4 +1,4 @@
-// What the two kernels for many queries share.
+// The parameters and helpers that attend.comp and attend_matrix.comp share.
 layout(push_constant) uniform Params {
     VK_HEADER;
     uint64_t q; uint64_t k; uint64_t v; uint64_t mask; uint64_t spans; uint64_t y;
@@ -9,8 +9,8 @@ layout(push_constant) uniform Params {
 };
 #include "scores.glsl"
 CONSTANT uint V_DIM = 8;
-CONSTANT uint ROWS = 32;  // queries of one workgroup
-CONSTANT uint TILE = 16;  // keys at a time
+CONSTANT uint ROWS = 32;  // Each workgroup takes this many queries.
+CONSTANT uint TILE = 16;  // It works through the keys this many at a time.
 
 uint batch, head, first_query, q_base, k_base, v_base;
 shared uint first_key, end_key;
@@ -18,7 +18,7 @@ shared uint first_key, end_key;
 void find_queries() {
     uint blocks = (queries + ROWS - 1u) / ROWS;
     head = group_index() % HEADS;
-    // Late queries first: under a causal mask they have the most keys.
+    // The last queries start first, because under a causal mask they have the most keys.
     first_query = (blocks - 1u - group_index() / HEADS % blocks) * ROWS;
     batch = group_index() / (HEADS * blocks);
     q_base = batch * q_batch_step + head * q_head_step;

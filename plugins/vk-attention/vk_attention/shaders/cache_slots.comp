@@ -11,8 +11,9 @@ int64_t slot_of(uint i) {
     return position < 0l ? position + int64_t(capacity) : position;
 }
 
-// positions: dense integers [count], negative ones counting from the end; slots: int32 [count]. A row that a later
-// one replaces gets the slot `capacity`, which is never written; the others' slots are distinct and below it.
+// Turns positions into the rows of a cache to write, and raises a fault for one that is out of range.
+// positions: dense integers [count], where negative ones count from the end; slots: int32 [count].
+// A position that appears again later gets the slot `capacity`, which is never written. So the last one wins.
 void main() {
     if (gl_LocalInvocationID.x == 0u) is_unordered = 0u;
     barrier();

@@ -10,7 +10,7 @@ layout(push_constant) uniform Params {
 #include "rotation.glsl"
 CONSTANT int Q_TYPE = NONE; CONSTANT int NEW_K_TYPE = F32; CONSTANT int NEW_V_TYPE = F32;
 CONSTANT int ROTATED_Q_TYPE = NONE; CONSTANT int K_TYPE = F32; CONSTANT int V_TYPE = F32;
-CONSTANT uint HEADS = 0;  // 0 if q needs no rotation
+CONSTANT uint HEADS = 0;  // This is 0 if q needs no rotation.
 CONSTANT uint KV_HEADS = 1;
 CONSTANT uint DIM = 8;
 
@@ -22,7 +22,7 @@ uint head_start(uint tensor, uint batch, uint head, uint query) {
 // q: [batch, HEADS, queries, DIM]; new_k, new_v: [batch, KV_HEADS, queries, DIM], all with `strides`.
 // k, v: dense caches [batch, KV_HEADS, keys, DIM]; slots: [queries], from cache_slots.
 // rotated_q: dense [batch, queries, HEADS, DIM].
-// Rotates q and new_k, and writes the new rows into the caches. One thread an element.
+// Rotates q and new_k, and writes the new rows into the caches. Each thread handles one element.
 void main() {
     uint i = thread_index();
     if (i >= count || has_fault()) return;

@@ -1,8 +1,8 @@
-// A rotary embedding applied while a head is read. Needs the push constants `cosines` and `sines`.
+// Applies a rotary embedding while a head is read. It needs the push constants `cosines` and `sines`.
 CONSTANT int COSINES_TYPE = NONE;
 CONSTANT int SINES_TYPE = NONE;
-CONSTANT uint ROTATED = 0;  // leading elements of a head
-CONSTANT uint ANGLES = 1;  // in a row of the tables: ROTATED, or one for each pair
+CONSTANT uint ROTATED = 0;  // Only this many leading elements of a head are rotated.
+CONSTANT uint ANGLES = 1;  // The length of a row of the tables: either ROTATED, or one for each pair.
 CONSTANT bool INTERLEAVED = false;
 
 // Element `at` of the head that starts at x[first], turned by row `table_row` of the tables.

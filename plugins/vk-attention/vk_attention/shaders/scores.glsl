@@ -1,5 +1,5 @@
-// What all attention kernels share: the mask, and the way from a dot product to a score.
-// Needs the push constants `mask`, `spans` and `keys`.
+// Turns dot products into masked scores, for all the attention shaders.
+// It needs the push constants `mask`, `spans` and `keys`.
 #include "math.glsl"
 
 CONSTANT int Q_TYPE = F32;
@@ -7,9 +7,9 @@ CONSTANT int K_TYPE = F32;
 CONSTANT int V_TYPE = F32;
 CONSTANT int Y_TYPE = F32;
 CONSTANT int MASK_TYPE = NONE;
-CONSTANT uint MASK_AXES = 0;  // along which it varies: 4 for the batch, 2 for heads, 1 for queries
+CONSTANT uint MASK_AXES = 0;  // The axes along which the mask varies, as bits: 4 for batch, 2 for heads, 1 for queries.
 CONSTANT bool CAUSAL = false;
-CONSTANT bool ZERO_IF_HIDDEN = true;  // a query that sees no key gives zeros; else NaN, as a plain softmax does
+CONSTANT bool ZERO_IF_HIDDEN = true;  // If true, a query that sees no key gives zeros rather than NaN.
 CONSTANT float SCALE = 1.0;
 CONSTANT float SOFTCAP = 0.0;
 CONSTANT uint HEADS = 1;
@@ -18,6 +18,7 @@ CONSTANT uint DIM = 8;
 const uint GROUP = HEADS / KV_HEADS;
 const float LOWEST = -3.402823466e38;
 
+// A query may see the keys from `first` up to `end`. The span is plain if the mask changes no score inside it.
 struct Span { uint first; uint end; bool is_plain; };
 
 uint mask_row(uint batch, uint head, uint query, uint queries) {
@@ -40,7 +41,7 @@ float score_of(float product, uint row, uint key, Span span) {
     return MASK_TYPE != BOOL ? score + entry : entry != 0.0 ? score : -INFINITY;
 }
 
-// exp(score - top). Tops start at LOWEST, never at minus infinity, so that a hidden key's weight is 0 and not NaN.
+// `top` is the largest score so far. It starts at LOWEST, not minus infinity, so a hidden key's weight is 0 and not NaN.
 float weight_of(float score, float top) { return exp(score - top); }
 
 float inverse_total(float total) { return total != 0.0 ? 1.0 / total : ZERO_IF_HIDDEN ? 0.0 : NAN; }

@@ -3,7 +3,8 @@
 #include "implicit_product.glsl"
 #include "tiles.glsl"
 
-// All dense floats. x: [images, *INPUT_SIZE, GROUPS, channels] with 4 | channels; weight: [GROUPS * cols, *KERNEL, channels];
+// All dense floats. x: [images, *INPUT_SIZE, GROUPS, channels], where 4 divides channels;
+// weight: [GROUPS * cols, *KERNEL, channels];
 // bias: [GROUPS * cols] or none; y: [images, *RESULT_SIZE, GROUPS * cols], through the epilogue.
 void main() {
     measure();

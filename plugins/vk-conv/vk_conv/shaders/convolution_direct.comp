@@ -11,9 +11,9 @@ layout(push_constant) uniform Params {
 CONSTANT int X_TYPE = F32; CONSTANT int WEIGHT_TYPE = F32; CONSTANT int BIAS_TYPE = NONE;
 CONSTANT uint GROUP_INPUTS = 1; CONSTANT uint GROUP_OUTPUTS = 1;
 CONSTANT bool TRANSPOSED = false;
-CONSTANT bool VECTORS = false;  // depthwise, with a multiple of four channels
+CONSTANT bool VECTORS = false;  // True for a depthwise convolution with a multiple of four channels.
 
-// For groups too narrow to fill a tile. A thread sums four neighbouring output channels at one position.
+// A convolution for groups too narrow to fill a tile. A thread sums four neighbouring output channels at one position.
 // All dense floats. x: [images, *INPUT_SIZE, groups * GROUP_INPUTS]; weight: [*KERNEL, GROUP_INPUTS, width rounded up to
 // four], where width = groups * GROUP_OUTPUTS; bias: [width] or none; y: [pixels, width], through the epilogue.
 void main() {

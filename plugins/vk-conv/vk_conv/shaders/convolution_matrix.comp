@@ -2,9 +2,9 @@
 #include "matrix_units.glsl"
 #include "implicit_product.glsl"
 
-CONSTANT bool WIDE = true;  // 8 | channels, so that a fetch stays within one position
+CONSTANT bool WIDE = true;  // True if 8 divides the channels, so that a load of eight stays within one position.
 
-// Halves are not converted, so nothing waits for them until they are staged.
+// Data that is already float16 is passed on untouched, so nothing waits for the load until it goes to shared memory.
 uvec2 four_halves(uint64_t base, int type, uint i) {
     if (i == NOWHERE) return uvec2(0u);
     if (type == F16) return AT_32x2(base, i / 4u);
@@ -27,7 +27,7 @@ uvec4 fetch_b(uint batch, uint col, uint k) {
 }
 #include "tiles_matrix.glsl"
 
-// As convolution.comp, with x and the weight rounded to halves.
+// The convolution of convolution.comp, on matrix units, with x and the weight rounded to float16.
 void main() {
     measure();
     multiply_tile();

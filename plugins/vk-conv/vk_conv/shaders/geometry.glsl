@@ -14,7 +14,8 @@ CONSTANT uint DILATION_0 = 1; CONSTANT uint DILATION_1 = 1; CONSTANT uint DILATI
 #define DILATION uvec3(DILATION_0, DILATION_1, DILATION_2)
 
 uint volume(uvec3 size) { return size.x * size.y * size.z; }
-// Axis by axis: NVIDIA's driver gives wrong results when whole vectors of specialization constants are divided.
+// This divides axis by axis, because NVIDIA's driver gives wrong results when whole vectors of specialization
+// constants are divided.
 uvec3 quotients(uvec3 a, uvec3 b) { return uvec3(a.x / b.x, a.y / b.y, a.z / b.z); }
 uvec3 remainders(uvec3 a, uvec3 b) { return uvec3(a.x % b.x, a.y % b.y, a.z % b.z); }
 uvec3 quotients_up(uvec3 a, uvec3 b) { return quotients(a + b - 1u, b); }
@@ -22,14 +23,14 @@ uint flat_index(uvec3 at, uvec3 size) { return (at.x * size.y + at.y) * size.z +
 
 // Dividing by a size costs a few multiplications, once its reciprocal is known.
 #define reciprocal(divisor) (0xFFFFFFFFu / max(divisor, 1u))
-uvec2 divide(uint n, uint divisor, uint inverse) {  // quotient and remainder
+uvec2 divide(uint n, uint divisor, uint inverse) {  // Returns the quotient and the remainder.
     uint quotient, low;
     umulExtended(n, inverse, quotient, low);
     uint rest = n - quotient * divisor;
     return rest >= divisor ? uvec2(quotient + 1u, rest - divisor) : uvec2(quotient, rest);
 }
 
-// The inverse of flat_index in xyz, and in w how many whole volumes come before.
+// Undoes flat_index. It returns the position in xyz, and in w the number of whole volumes that come before it.
 uvec4 unflatten(uint i, uvec3 size, uvec3 inverse) {
     uvec2 z = divide(i, size.z, inverse.z);
     uvec2 y = AXES > 1u ? divide(z.x, size.y, inverse.y) : uvec2(z.x, 0u);
@@ -37,10 +38,11 @@ uvec4 unflatten(uint i, uvec3 size, uvec3 inverse) {
     return uvec4(x.y, y.y, z.y, x.x);
 }
 
-// For a size known when the pipeline is made.
+// The same for a size that is a constant, by which the driver divides cheaply.
 uvec3 unflatten_fixed(uint i, uvec3 size) { return uvec3(i / (size.y * size.z), i / size.z % size.y, i % size.z); }
 
-// Where the tap-th of `taps` points along each axis lies, from the last input position that is not past the sample.
+// An interpolation reads `taps` inputs along each axis. This returns the offset of input number `tap` from the last
+// input position that is not past the sample.
 ivec3 neighbour(uint tap, uint taps) {
     uvec3 at = unflatten_fixed(tap, uvec3(taps));
     int back = int(taps - 1u) / 2;

@@ -5,8 +5,8 @@
 #include "cubic.glsl"
 
 CONSTANT int GRID_TYPE = F32;
-CONSTANT uint TAPS = 2;  // along each axis: 1 for nearest, 2 for linear, 4 for cubic
-CONSTANT uint OUTSIDE = 0;  // what lies beyond the edges
+CONSTANT uint TAPS = 2;  // The inputs read along each axis: 1 for nearest, 2 for linear, 4 for cubic.
+CONSTANT uint OUTSIDE = 0;  // PyTorch's padding mode, which says what lies beyond the edges.
 CONSTANT bool ALIGN_CORNERS = false;
 const uint ZEROS = 0u, BORDER = 1u, REFLECTION = 2u;
 
@@ -47,6 +47,6 @@ void main() {
         if (all(greaterThanEqual(source, vec3(0.0))) && all(lessThan(source, size)))
             sum += weight * load_at(place, min(uvec3(source), INPUT_SIZE - 1u));
     }
-    // As on the CPU, a position that is not finite spoils the weights in two dimensions, and lies outside in three.
+    // As on the CPU, a position that is not finite gives NaN in two dimensions, and counts as outside in three.
     store_float(y, Y_TYPE, i, is_defined || TAPS == 1u || AXES == 3u ? sum : NAN);
 }

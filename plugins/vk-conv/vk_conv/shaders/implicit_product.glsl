@@ -13,16 +13,16 @@ layout(push_constant) uniform Params {
 CONSTANT int X_TYPE = F32; CONSTANT int WEIGHT_TYPE = F32; CONSTANT int BIAS_TYPE = NONE;
 CONSTANT uint GROUPS = 1;
 CONSTANT bool TRANSPOSED = false;
-CONSTANT bool POINTWISE = false;  // each output position reads the same input position, and no other
-CONSTANT bool RAGGED_GROUPS = false;  // they do not start on multiples of four; then the epilogue is not applied
+CONSTANT bool POINTWISE = false;  // True if each output position reads only the same input position.
+CONSTANT bool RAGGED_GROUPS = false;  // True if groups do not start on multiples of four. The epilogue is then skipped.
 CONSTANT uint PHASES_0 = 1; CONSTANT uint PHASES_1 = 1; CONSTANT uint PHASES_2 = 1;
 #define PHASES uvec3(PHASES_0, PHASES_1, PHASES_2)
 #define TAPS quotients_up(KERNEL, PHASES)
 const uint PHASE_COUNT = PHASES_0 * PHASES_1 * PHASES_2;
 const uint NOWHERE = 0xFFFFFFFFu;
 
-uint channels, channels_inverse;  // of a group
-uvec3 row_size, row_size_inverse;  // the output positions of one phase
+uint channels, channels_inverse;  // The input channels of one group.
+uvec3 row_size, row_size_inverse;  // The output positions of one phase.
 
 void measure() {
     channels = depth / volume(TAPS);
@@ -33,13 +33,13 @@ void measure() {
 
 uvec3 phase_of(uint batch) { return unflatten_fixed(batch % PHASE_COUNT, PHASES); }
 
-// The output position in xyz, and the image in w.
+// Returns the output position in xyz, and the image in w.
 uvec4 position_of(uint batch, uint row) {
     uvec4 at = unflatten(row, row_size, row_size_inverse);
     return uvec4(at.xyz * PHASES + phase_of(batch), at.w);
 }
 
-// The kernel position in xyz, and the channel in w.
+// Returns the kernel position in xyz, and the channel in w.
 uvec4 tap_of(uint batch, uint k) {
     uvec2 split = volume(TAPS) == 1u ? uvec2(0u, k) : divide(k, channels, channels_inverse);
     return uvec4(unflatten_fixed(split.x, TAPS) * PHASES + remainders(phase_of(batch) + PADDING, PHASES), split.y);

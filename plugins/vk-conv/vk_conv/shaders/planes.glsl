@@ -13,13 +13,13 @@ CONSTANT bool CHANNELS_LAST = false;
 
 struct Place { uint image; uint channel; uvec3 at; };
 
-// Where element i of y is.
+// Returns the plane, which is one channel of one image, and the position of element i of y.
 Place locate(uint i) {
     uvec4 at = unflatten(CHANNELS_LAST ? i / channels : i, RESULT_SIZE, reciprocal(RESULT_SIZE));
     return CHANNELS_LAST ? Place(at.w, i % channels, at.xyz) : Place(at.w / channels, at.w % channels, at.xyz);
 }
 
-// From the same plane as `place`.
+// Loads the element of x at position `source`, in the same plane as `place`.
 float load_at(Place place, uvec3 source) {
     uint first = place.image * image_step + place.channel * channel_step;
     return load_float(x, X_TYPE, first + source.x * step_0 + source.y * step_1 + source.z * step_2);

@@ -8,10 +8,10 @@ CONSTANT int INDICES_TYPE = NONE;
 CONSTANT bool MAXIMUM = true;
 CONSTANT bool ADAPTIVE = false;
 CONSTANT bool COUNTS_PADDING = false;
-CONSTANT bool TEAM = false;  // a workgroup, not a thread, makes each element
-const uint AHEAD = TEAM ? 4u : 1u;
+CONSTANT bool TEAM = false;  // If true, a whole workgroup computes each element. Otherwise one thread does.
+CONSTANT uint AHEAD = 1;  // A thread issues this many loads before it waits for one.
 
-// A pair that orders candidates as PyTorch does: by value and then the earliest, but the last NaN above all.
+// Returns a key that orders candidates as PyTorch does. Of equal values the earliest wins, but the last NaN beats all.
 uvec2 merit(float value, uint index) {
     if (is_nan(value)) return uvec2(0xFFFFFFFFu, index);
     uint bits = floatBitsToUint(value);
@@ -33,7 +33,8 @@ uvec2 group_best(uvec2 own) {
     return merits[0];
 }
 
-// The largest or the mean of each window. indices: int64 like y, or none: where in its plane the largest lies.
+// Writes the maximum or the mean of each window. `indices` is optional, int64 and of y's shape. It gets the position of
+// each maximum within its channel.
 // A mean divides by `divisor` unless that is zero.
 void main() {
     uint i = TEAM ? group_index() : thread_index();
@@ -46,7 +47,7 @@ void main() {
         first = uvec3(at * size / parts);
         span = padded_span = uvec3(((at + 1ul) * size + parts - 1ul) / parts) - first;
     } else {
-        uvec3 start = place.at * STRIDE;  // counted from the start of the padding
+        uvec3 start = place.at * STRIDE;  // This counts from the start of the padding.
         uvec3 skipped = quotients_up(PADDING - min(start, PADDING), DILATION);
         uvec3 reached = min(KERNEL, quotients_up(INPUT_SIZE + PADDING - start, DILATION));
         first = start + skipped * DILATION - PADDING;

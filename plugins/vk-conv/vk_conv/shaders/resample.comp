@@ -4,9 +4,10 @@
 #include "planes.glsl"
 #include "cubic.glsl"
 
-CONSTANT uint TAPS = 1;  // along each axis: 1 for nearest, 2 for linear, 4 for cubic
-CONSTANT bool CENTRED = false;  // positions stand for the middles of pixels
-CONSTANT int SMOOTHED_AXIS = -1;  // if there is one, only it is resized, by a filter that widens as the image shrinks
+CONSTANT uint TAPS = 1;  // The inputs read along each axis: 1 for nearest, 2 for linear, 4 for cubic.
+CONSTANT bool CENTRED = false;  // If true, a position stands for the middle of a pixel.
+// Unless this is -1, only this axis is resized, with an antialiasing filter that widens as the image shrinks.
+CONSTANT int SMOOTHED_AXIS = -1;
 
 float smoothed(Place place, float scale) {
     const int AXIS = SMOOTHED_AXIS < 0 ? 0 : SMOOTHED_AXIS;
@@ -27,7 +28,7 @@ float interpolated(Place place, vec3 scale) {
     precise vec3 position = scale * (vec3(place.at) + (CENTRED ? 0.5 : 0.0));
     ivec3 last = ivec3(INPUT_SIZE) - 1;
     if (TAPS == 1u) {
-        // Floats cannot tell large positions apart, and an axis that keeps its size is copied.
+        // An axis with a scale of 1 uses the integer position, because floats cannot tell large positions apart.
         uvec3 source = mix(uvec3(position), place.at, equal(scale, vec3(1.0)));
         return load_at(place, min(source, uvec3(last)));
     }

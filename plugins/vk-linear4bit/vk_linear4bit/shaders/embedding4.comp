@@ -10,8 +10,9 @@ layout(push_constant) uniform Params {
 CONSTANT int INDICES_TYPE = I64;
 CONSTANT int Y_TYPE = F32;
 
-// indices: dense [n]; packed: [rows, words] of eight weights; scales: [rows, words / group_words]; y: [n, 8 * words].
-// One thread a word.
+// Looks up rows of a 4-bit table. A word is 32 bits, which hold eight weights.
+// indices: dense [n]; packed: [rows, words]; scales: [rows, words / group_words]; y: [n, 8 * words].
+// Each thread unpacks one word.
 void main() {
     uint i = thread_index();
     if (i >= count) return;

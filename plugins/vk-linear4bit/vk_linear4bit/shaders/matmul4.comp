@@ -12,5 +12,5 @@ vec4 load_b(uint batch, uint col, uint k) {
 }
 #include "tiles.glsl"
 
-// x: dense [rows, depth]; packed and scales: a 4-bit [cols, depth]; bias: [cols] or none. y = epilogue(x w' + bias).
+// x: dense [rows, depth]; packed and scales: a 4-bit [cols, depth]; bias: [cols] or none. y = epilogue(x @ w.T + bias).
 void main() { multiply_tile(); }

@@ -12,7 +12,8 @@ RawB fetch_b(uint batch, uint col, uint k) {
     return RawB(READ_32x4(packed, block), READ_16(scales, block / GROUP_BLOCKS));
 }
 
-// A nibble under the exponent bits of 1024 is 1024 + nibble; four bits higher, under those of 64, it is 64 + nibble.
+// Converts two nibbles to halves with no integer cast. Setting the lowest four bits of the half 1024 to a nibble gives
+// 1024 + nibble, and setting the next four bits of the half 64 gives 64 + nibble. `offset` takes away that base, and 8.
 uint unpack_pair_of(uint bits, uint mask, uint unit, float offset, f16vec2 scale) {
     precise f16vec2 levels = unpackFloat2x16((bits & mask) | unit) - float16_t(offset);
     return packFloat2x16(levels * scale);
@@ -30,5 +31,5 @@ uvec4 unpack_b(RawB raw, uint part) {
 #include "tiles_matrix.glsl"
 
 // x: dense halves [rows, depth]; packed and scales: a 4-bit [cols, depth]; bias: [cols] or none.
-// y = epilogue(x w' + bias).
+// y = epilogue(x @ w.T + bias).
 void main() { multiply_tile(); }

@@ -29,5 +29,5 @@ float block_dot(Staged staged, uvec4 words) {
 #include "matvec4_loop.glsl"
 
 // x: dense [tokens, 32 * BLOCKS]; packed and scales: a 4-bit [cols, 32 * BLOCKS]; bias: [cols] or none.
-// y = epilogue(norm(x) w' + bias), all in float32.
+// y = epilogue(norm(x) @ w.T + bias), all in float32.
 void main() { multiply(); }

@@ -6,17 +6,17 @@
 // x is held as 16-bit integers with a scale for each block, split into high and low bytes for 8-bit dot products.
 // That is finer than float16, and cannot overflow.
 shared uvec4 bytes[4u * PITCH];
-shared vec2 block_facts[STAGED];  // the scale, and -8 times the sum of the integers
+shared vec2 block_facts[STAGED];  // Each block's scale, and -8 times the sum of its integers.
 struct Staged { uvec4 bytes[4]; vec2 facts; };
 
-// (low bytes, high bytes) of four 16-bit integers, in the order a.x, a.y, b.x, b.y.
+// Returns the low bytes and the high bytes of four 16-bit integers, each in the order a.x, a.y, b.x, b.y.
 uvec2 split_bytes(uvec2 a, uvec2 b) {
     uint first = (a.x & 0xFFFFu) | (b.x << 16), second = (a.y & 0xFFFFu) | (b.y << 16);
     return uvec2((first & 0x00FF00FFu) | ((second << 8) & 0xFF00FF00u), ((first >> 8) & 0x00FF00FFu) | (second & 0xFF00FF00u));
 }
 
 void stage_word(uint block, uint word, vec4 low, vec4 high) {
-    // Compared as bits, so that NaN is the largest and reaches the result.
+    // The magnitudes are compared as bits, so that NaN is the largest and reaches the result.
     uvec4 sizes = max(floatBitsToUint(low) & 0x7FFFFFFFu, floatBitsToUint(high) & 0x7FFFFFFFu);
     uint largest = max(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)), 0x0E000000u);
     largest = max(largest, subgroupShuffleXor(largest, 1u));
@@ -55,5 +55,5 @@ float block_dot(Staged staged, uvec4 words) {
 #include "matvec4_loop.glsl"
 
 // x: dense [tokens, 32 * BLOCKS]; packed and scales: a 4-bit [cols, 32 * BLOCKS]; bias: [cols] or none.
-// y = epilogue(norm(x) w' + bias).
+// y = epilogue(norm(x) @ w.T + bias).
 void main() { multiply(); }

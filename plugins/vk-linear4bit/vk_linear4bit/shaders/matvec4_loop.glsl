@@ -1,7 +1,11 @@
-// The loop of both 4-bit mat-vecs. They differ in how x is held, and define:
-//   void stage_word(uint block, uint word, vec4 low, vec4 high)   eight elements of x; a block's four lanes call together
+// The main loop of matvec4.comp and matvec4_dot.comp. Each workgroup first stages x: it copies it to shared memory.
+// The two shaders store it in different forms, so each defines these functions:
+//   void stage_word(uint block, uint word, vec4 low, vec4 high)
+//       stores eight elements of x. The four lanes of a block call it together.
 //   Staged load_staged(uint block)
+//       reads one block of x back.
 //   float block_dot(Staged staged, uvec4 words)
+//       multiplies it by one block of weights.
 const uint STEP = LANES * UNROLL;
 shared float squares_of_subgroup[WORKGROUP / SUBGROUP];
 uvec4 next_words[UNROLL * ROWS];
@@ -18,7 +22,7 @@ void fetch_weights(uint first_row, uint first_block) {
     }
 }
 
-// Eight elements, or ones if there is no tensor.
+// Loads eight elements, or gives ones if there is no tensor.
 void load_word(uint64_t base, int type, uint word, out vec4 low, out vec4 high) {
     low = high = vec4(1.0);
     if (type == F32) {
@@ -31,9 +35,10 @@ void load_word(uint64_t base, int type, uint word, out vec4 low, out vec4 high) 
     }
 }
 
-// Returns this thread's part of the sum of squares. The norm's own factor is applied to the results, at the end.
+// Copies x to shared memory. Returns this thread's part of the sum of squares.
+// The norm's division by the root mean square is applied to the results, at the end.
 float stage_x(uint token, uint first_block) {
-    const uint ROUNDS = (4u * STAGED + WORKGROUP - 1u) / WORKGROUP, BATCH = ROUNDS < 4u ? ROUNDS : 4u;
+    const uint ROUNDS = (4u * STAGED + WORKGROUP - 1u) / WORKGROUP, BATCH = ROUNDS < STAGING_LOADS ? ROUNDS : STAGING_LOADS;
     uint words = 4u * min(STAGED, BLOCKS - first_block);
     float squares = 0.0;
     for (uint first = local_index(); first < words; first += BATCH * WORKGROUP) {
@@ -61,7 +66,7 @@ void multiply() {
     float squares = 0.0, norm_factor = 1.0;
     fetch_weights(first_row, lane);
     for (uint turn = 0u; turn < turns; turn++, first_row += TURN_ROWS) {
-        // Lane i finishes the i-th result of its rows. What it needs for that is loaded now, behind the weights.
+        // Lane i finishes the i-th result of its rows. What it needs for that is loaded now, while the weights arrive.
         uint own_row = min(first_row + lane * SPAN, cols - SPAN);
         vec3 operands = load_operands(token, own_row / SPAN, cols / SPAN);
         vec2 offsets = vec2(0.0);

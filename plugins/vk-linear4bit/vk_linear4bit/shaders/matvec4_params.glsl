@@ -1,4 +1,4 @@
-// The parameters of both 4-bit mat-vecs. A block is 32 weights: one 16-byte load.
+// The parameters of matvec4.comp and matvec4_dot.comp. A block is 32 weights, which one 16-byte load brings.
 layout(push_constant) uniform Params {
     VK_HEADER; EPILOGUE_PARAMS;
     uint64_t x; uint64_t packed; uint64_t scales; uint64_t bias; uint64_t norm_weight;
@@ -10,10 +10,11 @@ CONSTANT int X_TYPE = F32;
 CONSTANT int BIAS_TYPE = NONE;
 CONSTANT int NORM_WEIGHT_TYPE = NONE;
 CONSTANT bool NORM = false;
-CONSTANT uint BLOCKS = 1;  // in a row
-CONSTANT uint GROUP_BLOCKS = 1;
-CONSTANT uint LANES = 4;  // that share a row
-CONSTANT uint ROWS = 1;  // of each lane
-CONSTANT uint UNROLL = 1;  // blocks of each row that a lane has in flight
-CONSTANT uint STAGED = 4;  // blocks of x in shared memory at once: a multiple of LANES * UNROLL
-const uint PITCH = STAGED + 2u;  // padded against bank conflicts
+CONSTANT uint BLOCKS = 1;  // A row of the weight has this many blocks.
+CONSTANT uint GROUP_BLOCKS = 1;  // This many blocks share a scale.
+CONSTANT uint LANES = 4;  // This many lanes share a row.
+CONSTANT uint ROWS = 1;  // Each lane works on this many rows at once.
+CONSTANT uint UNROLL = 1;  // A lane loads this many blocks of each row before it waits for one.
+CONSTANT uint STAGED = 4;  // Shared memory holds this many blocks of x. It is a multiple of LANES * UNROLL.
+CONSTANT uint STAGING_LOADS = 4;  // While copying x, a thread issues this many loads before it waits for one.
+const uint PITCH = STAGED + 2u;  // The padding avoids bank conflicts in shared memory.

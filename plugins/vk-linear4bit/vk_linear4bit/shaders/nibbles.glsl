@@ -1,6 +1,7 @@
-// The 4-bit format of packing.py.
+// Unpacks the 4-bit format that packing.py describes.
 
-// The eight levels of a word, from -8 to 7, in element order. Setting exponent bits converts without an integer cast.
+// Gives the eight weights of a word as numbers from -8 to 7, in element order. Each nibble is put into the mantissa of
+// a power of two, which is then subtracted. That avoids an integer cast.
 void unpack_levels(uint word, out vec4 low, out vec4 high) {
     const uvec4 MASKS = uvec4(0xFu, 0xF0u, 0xF00u, 0xF000u);
     const vec4 UNITS = vec4(8388608.0, 524288.0, 32768.0, 2048.0);

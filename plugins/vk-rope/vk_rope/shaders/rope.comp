@@ -11,11 +11,11 @@ CONSTANT int X_TYPE = F32;
 CONSTANT int COSINES_TYPE = F32;
 CONSTANT int SINES_TYPE = F32;
 CONSTANT int Y_TYPE = F32;
-CONSTANT bool INTERLEAVED = false;  // pairs are neighbours; else element i pairs with i + rotated / 2
-CONSTANT bool SHARED_ANGLES = false;  // the tables have one entry a pair, not one an element
+CONSTANT bool INTERLEAVED = false;  // If true, a pair is two neighbours. Otherwise i pairs with i + rotated / 2.
+CONSTANT bool SHARED_ANGLES = false;  // If true, the tables have an entry for each pair, not for each element.
 
 // x, y: [..., width]; cosines, sines: [..., rotated] or [..., rotated / 2]; the walk covers the leading axes.
-// y is x with its first `rotated` elements turned pair by pair. One thread an element.
+// y is x with its first `rotated` elements turned pair by pair. Each thread handles one element.
 void main() {
     uint i = thread_index();
     if (i >= count) return;

@@ -8,7 +8,7 @@ CONSTANT int X_TYPE = F32;
 CONSTANT int GATE_TYPE = F32;
 CONSTANT int Y_TYPE = F32;
 
-// x, gate, y: dense floats [count]. y = x / (1 + |x|) * gate. One thread an element.
+// x, gate, y: dense floats [count]. y = x / (1 + |x|) * gate. Each thread handles one element.
 void main() {
     uint i = thread_index();
     if (i >= count) return;
