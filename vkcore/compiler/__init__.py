@@ -68,10 +68,12 @@ def compile(
     with compile_lock:
         from vkcore.compiler.methods import Example, read_methods
         from vkcore.compiler.pipeline import Pipeline
+        from vkcore.program.spill import spilling
 
         examples = {DEFAULT_METHOD: Example(args, kwargs, dynamic_shapes)} if methods is None else read_methods(methods)
         context = PassContext(precision, registry.options | options, registry)
         pipeline = Pipeline(registry, context, progress or (lambda stage: None))
-        program = pipeline.run(model, examples, dynamic_buffers or {})
+        with spilling():
+            program = pipeline.run(model, examples, dynamic_buffers or {})
         program.metadata = dict(metadata)
         return pipeline.finish(program, fallback)

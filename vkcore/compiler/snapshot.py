@@ -1,17 +1,14 @@
 """Gives a program its own copy of the weights, so that later changes to the module do not reach it."""
 
-import mmap
-import tempfile
-
 import numpy as np
 import torch
 
-from vkcore.errors import VkcoreError
 from vkcore.program.arrays import CHUNK_BYTES, digest_of, from_torch, is_filled, to_torch
 from vkcore.program.dtypes import ITEMSIZE, NUMPY
 from vkcore.program.graph import Graph, Value
+from vkcore.program.spill import is_own, spilling
 
-_IN_MEMORY_BYTES = 1 << 30  # beyond this the copy goes to a temporary file, and is mapped
+_IN_MEMORY_BYTES = 512 << 20  # beyond this the copy goes to a temporary file, and is mapped
 
 
 def snapshot_data(graphs: list[Graph]) -> None:
@@ -34,29 +31,23 @@ def _copy(values: list[Value]) -> None:
         assert value.data is not None
         if value.mutable and value.data.size > 1 and _is_all_zero(value.data):
             value.data = np.broadcast_to(np.zeros((), NUMPY[value.dtype]), value.data.shape)
-        elif not _is_own(value.data) or _stored_dtype(value) != value.data.dtype:
+        elif not is_own(value.data) or _stored_dtype(value) != value.data.dtype:
             borrowed.append(value)
     if sum(value.data.nbytes for value in borrowed if value.data is not None) <= _IN_MEMORY_BYTES:
         for value in borrowed:
             value.data = _converted(value.data, _stored_dtype(value))
         return
-    try:
-        _spill(borrowed)
-    except OSError as error:
-        raise VkcoreError(
-            f"Cannot copy the weights to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR."
-        ) from error
+    with spilling() as spill:
+        for value in borrowed:
+            assert value.data is not None
+            dtype, rows = _stored_dtype(value), np.atleast_1d(value.data)
+            step = max(1, len(rows) * CHUNK_BYTES // max(rows.nbytes, 1))
+            chunks = (_converted(rows[start : start + step], dtype) for start in range(0, len(rows), step))
+            value.data = spill.write(chunks, value.data.shape, dtype)
 
 
 def _is_all_zero(array: np.ndarray) -> bool:
     return not np.ascontiguousarray(array.flat[:1] if is_filled(array) else array).view(np.uint8).any()
-
-
-def _is_own(array: np.ndarray) -> bool:
-    """Whether NumPy allocated it, as it does for what a pass computes; the module's tensors belong to torch."""
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return array.base is None
 
 
 def _stored_dtype(value: Value) -> np.dtype:
@@ -70,21 +61,3 @@ def _converted(array: np.ndarray | None, dtype: np.dtype) -> np.ndarray:
     assert array is not None
     target = to_torch(np.empty((), dtype)).dtype
     return from_torch(to_torch(array).to(target, memory_format=torch.contiguous_format, copy=True))
-
-
-def _spill(values: list[Value]) -> None:
-    with tempfile.TemporaryFile() as file:
-        offsets = []
-        for value in values:
-            assert value.data is not None
-            offsets.append(file.tell())
-            rows = np.atleast_1d(value.data)
-            step = max(1, len(rows) * CHUNK_BYTES // max(rows.nbytes, 1))
-            for start in range(0, len(rows), step):
-                file.write(_converted(rows[start : start + step], _stored_dtype(value)).reshape(-1).view(np.uint8).data)
-            file.write(bytes(-file.tell() % 256))
-        file.flush()
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    for value, offset in zip(values, offsets, strict=True):
-        assert value.data is not None
-        value.data = np.ndarray(value.data.shape, _stored_dtype(value), mapped, offset)

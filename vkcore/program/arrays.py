@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from vkcore.program import spill
 from vkcore.program.dtypes import NAMES, NUMPY
 
 CHUNK_BYTES = 32 << 20
@@ -35,6 +36,7 @@ def byte_chunks(array: np.ndarray, dtype: np.dtype | None = None) -> Iterator[np
         with np.errstate(over="ignore"):
             chunk = np.ascontiguousarray(array[start : start + rows], dtype)
         yield chunk.reshape(-1).view(np.uint8)
+        spill.release(array)
 
 
 def digest_of(array: np.ndarray) -> bytes:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vkcore.program import op_names
+from vkcore.program import op_names, spill
 from vkcore.program.dtypes import NAMES
 
 
@@ -46,7 +46,7 @@ class Value:
 
     @staticmethod
     def constant(data: np.ndarray, name: str = "", dtype: str | None = None) -> Value:
-        return Value(dtype or NAMES[data.dtype], tuple(data.shape), name, data)
+        return Value(dtype or NAMES[data.dtype], tuple(data.shape), name, spill.kept(data))
 
     @property
     def is_constant(self) -> bool:
