@@ -28,12 +28,14 @@ def quantize(weight: np.ndarray, group_size: int) -> tuple[np.ndarray, np.ndarra
     rows, depth = weight.shape
     packed, scales = np.empty((rows, depth // 2), np.uint8), np.empty((rows, depth // group_size), np.float16)
     step = max(1, _CHUNK_ELEMENTS // depth)
+    floats = torch.empty(min(step, rows), depth, dtype=torch.float32)  # reused, as fresh pages cost more than the sums
     for start in range(0, rows, step):
-        groups = to_torch(weight[start : start + step]).contiguous().float().view(-1, group_size)
+        part = to_torch(weight[start : start + step])
+        groups = floats[: len(part)].copy_(part).view(-1, group_size)
         high, low = groups.amax(1, keepdim=True), groups.amin(1, keepdim=True)
         scale = torch.where(high > -low, high, low) / -8
         inverse = scale.reciprocal().nan_to_num_(posinf=0, neginf=0)
-        levels = (groups * inverse).add_(8.5).clamp_(0, 15).to(torch.int32).to(torch.uint8).view(torch.int64)
+        levels = groups.mul_(inverse).add_(8.5).clamp_(0, 15).to(torch.int8).view(torch.int64)
         # Each int64 holds eight levels, one in each byte. The next two lines join them in pairs, in bytes 0, 1, 4
         # and 5. The two lines after that move those to bytes 0, 2, 1 and 3 of a 32-bit word.
         levels |= levels >> 12
