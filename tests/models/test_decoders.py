@@ -112,14 +112,8 @@ def assert_fused(report, ropes):
     assert report.ops.get("vk.attention", 0) + report.ops.get("vk.cached_attention", 0) == LAYERS
 
 
-def cases():
-    for kind in ARCHITECTURES:
-        for precision in TOLERANCES:
-            is_quick = kind == "llama" or (kind in ("gemma2", "gpt_neox") and precision == "fp32")
-            yield pytest.param(kind, precision, marks=() if is_quick else pytest.mark.slow)
-
-
-@pytest.mark.parametrize("kind, precision", list(cases()))
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_prefill_then_decode(kind, precision):
     model = make_model(kind)
     program = compile_decoder(model, context=CONTEXT, chunk=CHUNK, precision=precision, fallback=False)
