@@ -15,7 +15,7 @@ def hoist_slices(graph: Graph, context: PassContext) -> int:
         if len(node.outputs) != 1 or graph.leaves(node.output) or node not in graph:
             continue
         whole, cuts = node.output, list(node.output.users)
-        if not cuts or any(cut.op != SLICE or cut.args != cuts[0].args for cut in cuts):
+        if not cuts or whole.is_scalar or any(cut.op != SLICE or cut.args != cuts[0].args for cut in cuts):
             continue
         axis = cuts[0]["dim"] % whole.rank - whole.rank
         rowwise = _rowwise_inputs(node, context) if axis < -1 and context.impl(cuts[0]) else []
