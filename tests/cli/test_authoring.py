@@ -52,14 +52,6 @@ def test_an_edit_is_noticed_and_asks_for_glslc(cli, shader, monkeypatch):
     assert "no .comp file" in cli("build-shaders", "vk-brand-new/tests").refusal()
 
 
-def test_a_marked_folder_keeps_its_spirv(cli, shader, monkeypatch):
-    monkeypatch.setenv("GLSLC", "absent")
-    shader.write_text(shader.read_text() + "\n")
-    assert cli("build-shaders", "--check").status == 1
-    Path("vk-brand-new/.keep-spirv").touch()
-    assert cli("build-shaders", "--check").status == cli("build-shaders", "--force", shader).status == 0
-
-
 def test_a_core_upgrade_leaves_own_sources_current(shader, tmp_path, monkeypatch):
     library = Path(shutil.copytree(glsl.LIBRARY, tmp_path / "library"))
     (library / "vkcore.glsl").write_text("// newer\n")

@@ -7,26 +7,18 @@ import typer
 
 from vkcore.errors import VkcoreError
 
-_KEEP = ".keep-spirv"
-
 
 def build_shaders(
     path: Annotated[Path, typer.Argument(metavar="PATH", help="A .comp file, or a folder to search.")] = Path(),
     force: Annotated[bool, typer.Option("--force", help="Build those that are up to date too.")] = False,
     check: Annotated[bool, typer.Option("--check", help="Build nothing, and fail if any is out of date.")] = False,
 ) -> None:
-    """Compile changed .comp shaders to SPIR-V, with glslc.
-
-    A folder that holds a file named .keep-spirv is left alone, with everything under it.
-    """
+    """Compile changed .comp shaders to SPIR-V, with glslc."""
     from vkcore.kernel import glsl
 
     sources = glsl.find_sources(path)
     if not sources:
         raise VkcoreError(f"There is no .comp file at {path}. Give a plugin's folder.")
-    sources = [
-        source for source in sources if not any((folder / _KEEP).exists() for folder in source.resolve().parents)
-    ]
     stale = [source for source in sources if (force and not check) or not glsl.is_current(source)]
     if check and stale:
         raise VkcoreError(f"Out of date: {', '.join(map(str, stale))}. Run `vkcore build-shaders`.")
