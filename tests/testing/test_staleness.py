@@ -66,6 +66,8 @@ def test_a_change_after_a_passing_test_is_noticed(shaders, change):
 
 def test_a_plugin_that_is_not_installed_is_checked_and_a_newer_core_is_no_fault(tmp_path):
     package = shutil.copytree(ROOT / "tests/released/vk_released", tmp_path / "vk_released")
+    for source in package.glob("shaders/*.comp.txt"):
+        source.rename(source.with_suffix(""))
     plugins = {"vk-released": SimpleNamespace(**runpy.run_path(str(package / "__init__.py")))}
     library = shutil.copytree(glsl.LIBRARY, tmp_path / "library")
     edit(library / "vkcore.glsl")
