@@ -1,6 +1,7 @@
 """Reusing the work of repeated calls while tracing changes neither a program nor its results."""
 
 import copy
+import random
 import runpy
 from pathlib import Path
 from unittest import mock
@@ -205,3 +206,40 @@ def test_caches_as_inputs_with_a_size_of_their_own():
             theirs = copy.deepcopy(ours)
             assert_same((model(*ours), ours), (module(*theirs), theirs))
             assert_same(torch.as_tensor(model.read_buffer("last")), module.last)
+
+
+# Each step takes the tensors so far, by two random choices, and gives a new one or writes to one.
+STEPS = [
+    lambda a, b: a + b.sum(),
+    lambda a, b: a.transpose(0, -1),
+    lambda a, b: a.reshape(-1),
+    lambda a, b: a.contiguous(),
+    lambda a, b: a[..., ::2],
+    lambda a, b: a[..., -1] if a.dim() > 1 else a[None],
+    lambda a, b: a.unsqueeze(1).movedim(1, 0),
+    lambda a, b: a.unbind(-1)[0] if a.dim() > 1 else a.clone(),
+    lambda a, b: a.add_(b.mean()),
+    lambda a, b: a.copy_(a.flip(0)),
+    lambda a, b: a.masked_fill_(a > 9, 2),
+    lambda a, b: a[..., :1].neg_(),
+]
+
+
+def random_writes(seed):
+    def function(x):
+        choose, tensors = random.Random(seed).choice, [x, x * 2]
+        for _ in range(12):
+            tensors.append(choose(STEPS)(choose(tensors), choose(tensors)))
+        return [tensor * 1 for tensor in tensors]
+
+    return function
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_views_and_writes(seed):
+    function = random_writes(seed)
+    shapes = ({0: Dim.AUTO},) if seed % 2 else None
+    program = vkcore.compile(module_of(function), (X.clone(),), dynamic_shapes=shapes, plugins=[])
+    ours, theirs = X.clone(), X.clone()
+    with vkcore.load(program) as model:
+        assert_same((model(ours), ours), (function(theirs), theirs))

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vkcore.compiler.canonical import canonicalize
-from vkcore.compiler.capture.assigned_buffers import written_in_place
 from vkcore.compiler.capture.tracing import trace
 from vkcore.compiler.importer.derived_bounds import drop_derived_bounds
 from vkcore.compiler.importer.guards import add_guards
@@ -91,14 +90,7 @@ class Pipeline:
 
     def _capture(self, name: str, call: MethodCall) -> tuple[CompiledMethod, Sizes]:
         example = call.example
-        with (
-            written_in_place(call.module)
-            if hasattr(call.module, "_buffers") and not hasattr(call.module, "_c")
-            else nullcontext()
-        ):
-            traced = trace(
-                call.module, example.args, example.kwargs, example.dynamic_shapes, self.registry, self.progress
-            )
+        traced = trace(call.module, example.args, example.kwargs, example.dynamic_shapes, self.registry, self.progress)
         self.advice = self.advice or traced.advice
         graph, signature, sizes = import_program(traced)
         for note in traced.notes + add_guards(graph, traced, signature, sizes):

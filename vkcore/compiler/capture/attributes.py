@@ -14,6 +14,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from vkcore.compiler.capture.assigned_buffers import can_replace
 from vkcore.compiler.capture.exported import inputs_of, stored_tensors
 from vkcore.errors import VkcoreError
 
@@ -147,11 +148,7 @@ def missed_state(
             continue
         assert old is not None
         owner, _, name = path.rpartition(".")
-        if not (
-            isinstance(new, torch.Tensor)
-            and list(map(str, new.shape)) == list(map(str, old.shape))
-            and torch.promote_types(old.dtype, new.dtype) == old.dtype
-        ):
+        if not can_replace(old, new):
             raise VkcoreError(
                 f"forward reads {path}, and replaces it with something of another shape or dtype. State must keep "
                 "both from call to call: give it its full size and final dtype from the start."

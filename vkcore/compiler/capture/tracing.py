@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from vkcore.compiler.capture import assumptions, attributes, exported, functional, library_ops
+from vkcore.compiler.capture.assigned_buffers import written_in_place
 from vkcore.compiler.capture.decompositions import table_for
 from vkcore.compiler.capture.explanations import SHAPES_EXAMPLE, explained, quietly, users_line
 from vkcore.compiler.capture.observer import Observer
@@ -72,7 +73,7 @@ def trace(
                 f"are dynamic. {SHAPES_EXAMPLE}"
             )
         announce("tracing")
-        with torch.no_grad():
+        with torch.no_grad(), written_in_place(model):
             traced = _trace_module(model, tuple(args or ()), dict(kwargs or {}), dynamic_shapes)
     else:
         raise VkcoreError(f"compile takes an nn.Module or an ExportedProgram, not a {type(model).__name__}.")
