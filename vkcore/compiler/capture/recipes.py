@@ -65,9 +65,10 @@ def _signature(op: Any) -> list[Any]:
 
 @cache
 def is_always_expanded(op: Any) -> bool:
-    """Whether `op` may or may not return a view, so that PyTorch decomposes it whatever the table says."""
+    """Whether `op` may return a view or write, so that PyTorch decomposes it whatever the table says."""
     may_alias = any(item.alias_info for item in op._schema.arguments) or torch.Tag.maybe_aliasing_or_mutating in op.tags
-    return may_alias and is_composite(op)
+    # This op updates running statistics although its schema does not say so.
+    return op is torch.ops.aten.native_batch_norm.default or (may_alias and is_composite(op))
 
 
 def is_composite(op: Any) -> bool:

@@ -19,6 +19,7 @@ from vkcore.compiler.capture import assumptions, attributes, exported, functiona
 from vkcore.compiler.capture.assigned_buffers import written_in_place
 from vkcore.compiler.capture.decompositions import table_for
 from vkcore.compiler.capture.explanations import SHAPES_EXAMPLE, explained, quietly, users_line
+from vkcore.compiler.capture.extremes import comparing_multiples
 from vkcore.compiler.capture.observer import Observer
 from vkcore.compiler.capture.overheads import deferred_source, without_overheads
 from vkcore.compiler.capture.repeated_calls import RepeatedCalls
@@ -45,6 +46,7 @@ class Traced:
 
 
 @without_overheads()
+@comparing_multiples()
 def trace(
     model: Any,
     args: Sequence[Any] | None,

@@ -15,20 +15,20 @@ _OUTWARD = {"sym.le": 1, "sym.ge": -1}
 
 def drop_derived_bounds(graph: Graph) -> None:
     """A bound is derived if another assert, which stays, turns false just past it when every size is 2."""
-    asserts = [node for node in graph.find("aten._assert_scalar.default") if isinstance(node.args[0], Value)]
+    asserts = [node for node in graph.find("aten._assert_scalar.default") if isinstance(node.source, Value)]
     bounds: list[Node] = []
     others: dict[Value, list[Value]] = {}  # by each number read from a tensor, the conditions that it is part of
     for node in asserts:
-        condition = node.args[0]
+        condition = node.source
         leaves = _leaves(condition)
         if any(leaf.producer is None for leaf in leaves):
             for leaf in leaves:
                 others.setdefault(leaf, []).append(condition)
-        elif (comparison := condition.made_by(*_OUTWARD)) and comparison.args[0] in leaves:
-            bounds += [node] * (type(comparison.args[1]) is int)
+        elif (comparison := condition.made_by(*_OUTWARD)) and comparison["left"] in leaves:
+            bounds += [node] * (type(comparison["right"]) is int)
     for node in bounds:
-        comparison = node.args[0].producer
-        number, bound = comparison.args
+        comparison = node.source.producer
+        number, bound = comparison["left"], comparison["right"]
         if any(
             _evaluate(other, number, bound) is True
             and _evaluate(other, number, bound + _OUTWARD[comparison.op]) is False
