@@ -15,7 +15,10 @@ from vkcore.kernel.tiles import tile
 from vkcore.program.arrays import from_torch, to_torch
 from vkcore.program.dtypes import FLOATS, GPU_DTYPES, INTEGERS
 from vkcore.program.graph import Dim, Epilogue, Graph, Node, Norm, Value, map_values
-from vkcore.program.op_names import OpSchema, Trait
+from vkcore.program.op_names import DEQUANTIZE, OpSchema, Trait
+from vkcore.program.packed_modules import set_packed_weight
+from vkcore.program.packed_weight import PackedWeight
+from vkcore.program.weight_format import WeightFormat
 from vkcore.records import (
     Decomposition,
     Ephemeral,
@@ -30,6 +33,7 @@ from vkcore.records import (
 )
 
 __all__ = [
+    "DEQUANTIZE",
     "FLOATS",
     "GPU_DTYPES",
     "INTEGERS",
@@ -49,6 +53,7 @@ __all__ = [
     "Norm",
     "OpImpl",
     "OpSchema",
+    "PackedWeight",
     "Part",
     "Pass",
     "PassContext",
@@ -60,11 +65,13 @@ __all__ = [
     "Trait",
     "Value",
     "VkcoreError",
+    "WeightFormat",
     "cache_folder",
     "fits",
     "from_torch",
     "hookimpl",
     "map_values",
+    "set_packed_weight",
     "tile",
     "to_torch",
     "tuning",

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from vkcore.program import aten
-from vkcore.program.dtypes import FLOATS, NUMPY
+from vkcore.program.dtypes import FLOATS, ITEMSIZE, NUMPY
 from vkcore.program.graph import Dim, Graph, Node, Value, map_values
 from vkcore.program.op_names import ATEN_RESHAPES, CAST
 
@@ -28,8 +28,11 @@ _IDENTITIES = {
 _FOLDED_GROWTH = 1 << 16  # A node is evaluated early only if that adds at most this many elements to the program.
 
 
-def canonicalize(graph: Graph, reshapes: frozenset[str] = ATEN_RESHAPES) -> None:
-    """Drop identities, turn splits into slices, merge repeated nodes, and evaluate those with constant inputs."""
+def canonicalize(graph: Graph, reshapes: frozenset[str] = ATEN_RESHAPES, *, keep_codes: bool = False) -> None:
+    """Drop identities, turn splits into slices, merge repeated nodes, and evaluate those with constant inputs.
+
+    With `keep_codes`, a constant of one byte an element is not widened, so that a pass can see a quantized weight.
+    """
     graph.remove_dead()
     for node in graph.find("aten.split_with_sizes.default"):
         _split_into_slices(graph, node)
@@ -39,12 +42,21 @@ def canonicalize(graph: Graph, reshapes: frozenset[str] = ATEN_RESHAPES) -> None
             continue
         twin = seen.setdefault(_key(node), node)
         same = _unchanged_input(node, reshapes)
-        if replacements := [same] if same else twin.outputs if twin is not node else _fold(node):
+        replacements = [same] if same else twin.outputs if twin is not node else None
+        if replacements := replacements or (None if keep_codes and widens_codes(node) else _fold(node)):
             for old, new in zip(node.outputs, replacements, strict=True):
                 graph.replace(old, new)
             if twin is node:
                 del seen[_key(node)]
     graph.remove_dead()
+
+
+def widens_codes(node: Node) -> bool:
+    """Whether the node makes wider numbers from a constant matrix of bytes."""
+    return any(
+        value.is_constant and value.rank > 1 and ITEMSIZE[value.dtype] == 1 and value.dtype != "bool"
+        for value in node.inputs
+    ) and any(ITEMSIZE.get(value.dtype, 1) > 1 for value in node.outputs)
 
 
 def _key(node: Node) -> Any:

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from vkcore.compiler.canonical import canonicalize
+from vkcore.compiler.canonical import canonicalize, widens_codes
 from vkcore.compiler.capture.tracing import trace
 from vkcore.compiler.importer.derived_bounds import drop_derived_bounds
 from vkcore.compiler.importer.guards import add_guards
@@ -19,8 +19,9 @@ from vkcore.compiler.shared_buffers import mark_shared_buffers, store_as_half_ev
 from vkcore.compiler.snapshot import snapshot_data
 from vkcore.errors import VkcoreError, first_line
 from vkcore.program.contents import CompiledMethod, PluginUse
-from vkcore.program.graph import Graph
-from vkcore.program.op_names import Trait
+from vkcore.program.graph import Graph, Value
+from vkcore.program.op_names import DEQUANTIZE, Trait
+from vkcore.program.packed_weight import PackedWeight
 from vkcore.program.program import Program
 from vkcore.program.validate import validate
 from vkcore.records import PassContext
@@ -99,9 +100,23 @@ class Pipeline:
         return CompiledMethod(name, graph, call.unwrap(graph, signature)), sizes
 
     def _simplify(self, graph: Graph) -> None:
-        canonicalize(graph, self.registry.ops_with(Trait.RESHAPE))
-        if self._run_passes("simplify", graph):
-            canonicalize(graph, self.registry.ops_with(Trait.RESHAPE))
+        reshapes = self.registry.ops_with(Trait.RESHAPE)
+        canonicalize(graph, reshapes, keep_codes=True)
+        changes = self._run_passes("simplify", graph)
+        if changes or any(map(widens_codes, graph.nodes)):
+            canonicalize(graph, reshapes)
+        if self._widen_packed_weights(graph):
+            canonicalize(graph, reshapes)
+
+    def _widen_packed_weights(self, graph: Graph) -> int:
+        """Replaces with floats each packed weight that no plugin can read. Returns how many there were."""
+        count = 0
+        for node in graph.find(DEQUANTIZE):
+            if self.context.refusal(node) and (weight := PackedWeight.of_node(node)):
+                graph.replace(node.output, Value.constant(weight.dequantize(), node["codes"].name))
+                self.context.note("Packed weights were widened to floats: no enabled plugin has kernels for them.")
+                count += 1
+        return count
 
     def _match_patterns(self, graph: Graph, sizes: Sizes) -> None:
         matched, near_misses = apply_patterns(graph, self.registry, sizes)

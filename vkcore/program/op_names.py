@@ -11,6 +11,7 @@ from vkcore.errors import VkcoreError
 
 ATEN_LISTING = Path(__file__).with_name("aten_arguments.txt")
 CAST = "aten._to_copy.default"
+DEQUANTIZE = "vkcore.dequantize.default"  # gives the float32 matrix that a packed weight stands for
 ATEN_RESHAPES = frozenset(
     {
         "aten.view.default",
@@ -98,7 +99,8 @@ def aten_arguments() -> dict[str, tuple[str, ...]]:
 
 @cache
 def _built_in() -> dict[str, tuple[str, ...]]:
-    return aten_arguments() | {f"sym.{name}": ("left", "right") for name in _BINARY_SCALAR_OPS.split()}
+    scalar_ops = {f"sym.{name}": ("left", "right") for name in _BINARY_SCALAR_OPS.split()}
+    return aten_arguments() | scalar_ops | {DEQUANTIZE: ("codes", "scales", "table", "format")}
 
 
 def argument_names(op: str) -> tuple[str, ...]:

@@ -21,6 +21,7 @@ from vkcore.compiler.capture.exported import calls_in, fake_mode_of
 from vkcore.compiler.capture.recipes import COMPOSITE, is_composite
 from vkcore.compiler.capture.symbolic import key_of, tensors_in
 from vkcore.program import aten
+from vkcore.program.op_names import DEQUANTIZE
 
 
 def decompositions_for(program: ExportedProgram, kept: Collection[str]) -> Table:
@@ -31,7 +32,7 @@ def decompositions_for(program: ExportedProgram, kept: Collection[str]) -> Table
             calls[node.target].append(node)
     table: Table = {}
     for op, nodes in calls.items():
-        if str(op) in kept or op._schema.is_mutable:
+        if str(op) in kept or str(op) == DEQUANTIZE or op._schema.is_mutable:
             continue
         if is_composite(op):
             table[op] = op.py_kernels.get(COMPOSITE) or partial(op._op_dk, COMPOSITE)
