@@ -172,6 +172,8 @@ def test_a_full_context_keeps_the_text(run, folder, expected, capsys):
         ({"prompt": "x" * 200}, "208 tokens; the context holds 96"),
         ({"prompt_file": Path("other")}, "two prompts"),
         ({"raw": True, "system": "Be brief."}, "--raw skips"),
+        ({"calibrate": True}, "Add --quantize"),
+        ({"lora": Path("absent")}, "absent is not a folder"),
         ({"context": 97}, "only 96 positions"),
         ({"temperature": -1.0}, "temperature"),
         ({"device": "no such card"}, "No device matches"),
@@ -257,10 +259,9 @@ def test_the_fingerprint_covers_what_a_load_reads(copied, name):
     "fields, method",
     [
         ({"quantization_config": {"quant_method": "odd"}}, "odd"),
-        ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "awq"),
         ({"quantization_config": {"load_in_4bit": True}}, "bitsandbytes"),
         ({"quantization_config": {"bits": 4, "group_size": 64}}, "unnamed"),
-        ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "fp8"),
+        ({"text_config": {"quantization_config": {"quant_method": "odd"}}}, "odd"),
     ],
 )
 def test_a_quantized_checkpoint_is_refused_before_its_weights_are_fetched(run, copied, monkeypatch, fields, method):

@@ -6,6 +6,7 @@ This module imports torch and Transformers, so it is imported only when the cach
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,15 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from vk_llm import console
-from vk_llm.errors import ContextTooLong, failing_as
+from vk_llm.checkpoints import reader_for
+from vk_llm.entries import Built
+from vk_llm.errors import CHECK_FILES, ContextTooLong, failing_as
 from vk_llm.export import compile_decoder
 from vk_llm.recipe import MAX_CONTEXT, Recipe
 from vk_llm.text import Codec
-from vkcore import Program, VkcoreError
+from vkcore import VkcoreError
 
 DEFAULT_CONTEXT = 4096
-_COMPILE_OPTIONS: dict[str, Any] = {"int4": {"quantize": "int4", "precision": "fp16"}, "none": {"precision": "fp32"}}
-_CHECK_FILES = "Check that the model's files are whole."
 
 
 def read_config(folder: Path, recipe: Recipe) -> Any:
@@ -32,7 +33,7 @@ def read_config(folder: Path, recipe: Recipe) -> Any:
         fields = json.loads((folder / "config.json").read_bytes())
         kind, has_code = fields.get("model_type"), "AutoModelForCausalLM" in (fields.get("auto_map") or {})
         is_builtin = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    _refuse_quantized(name, fields)
+    reader_for(name, fields)
     if has_code and not is_builtin and not recipe.trust_remote_code:
         raise VkcoreError(f"{name} brings its own Python code. If you trust it, pass --trust-remote-code.")
     if not (is_builtin or has_code) or fields.get("is_encoder_decoder"):
@@ -40,25 +41,10 @@ def read_config(folder: Path, recipe: Recipe) -> Any:
             f"{name} has an unsupported architecture: Transformers {transformers.__version__} knows no decoder-only "
             f"language model of type {kind!r}. Choose another model, or upgrade Transformers."
         )
-    with failing_as(f"Cannot read the config.json of {name}", _CHECK_FILES):
+    with failing_as(f"Cannot read the config.json of {name}", CHECK_FILES):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=recipe.trust_remote_code)
     _choose_own_kernels(config)
     return config
-
-
-def _refuse_quantized(name: str, fields: dict[str, Any]) -> None:
-    """Transformers skips a method that it does not know, and would read the stored codes as if they were weights."""
-    for key, item in fields.items():
-        if key in ("quantization_config", "compression_config") and item:
-            method = item.get("quant_method") if isinstance(item, dict) else item
-            if not method:
-                method = "bitsandbytes" if item.get("load_in_4bit") or item.get("load_in_8bit") else "unnamed"
-            raise VkcoreError(
-                f"{name} is already quantized, by a method that is not supported: its {key} says {method!r}. "
-                "Give the model's unquantized checkpoint, with --quantize int4 if you want 4-bit weights."
-            )
-        if isinstance(item, dict):  # the config of a part, such as the text model
-            _refuse_quantized(name, item)
 
 
 def _choose_own_kernels(config: Any) -> None:
@@ -81,38 +67,64 @@ def _positions(config: Any) -> int:
     return limit if isinstance(limit, int) and limit > 0 else MAX_CONTEXT
 
 
-def build(folder: Path, config: Any, recipe: Recipe) -> tuple[Program, Codec, int]:
-    """The program, the codec, and the context that this model gets when the user asks for none."""
+def build(folder: Path, config: Any, recipe: Recipe) -> Built:
     name, trust = recipe.source.name, recipe.trust_remote_code
     transformers.logging.disable_progress_bar()  # this also hides the hub's download bars, so it comes after them
     with console.stages("Compiling (once for each model and options)") as begin:
         begin("reading the checkpoint")
-        with failing_as(f"Cannot load the tokenizer of {name}", _CHECK_FILES):
+        with failing_as(f"Cannot load the tokenizer of {name}", CHECK_FILES):
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
-        with failing_as(f"Cannot load the weights of {name}", _CHECK_FILES):
-            model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-                folder,
-                config=config,
-                dtype="auto",
-                trust_remote_code=trust,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,  # so that the error below can name the weight
-            )
-        if missing := sorted(loading["missing_keys"]):
-            raise VkcoreError(f"{name} lacks weights of a causal language model, such as {missing[0]}. {_CHECK_FILES}")
-        if unfit := sorted(loading["mismatched_keys"]):
-            raise VkcoreError(
-                f"The weights of {name} do not fit its config.json, such as {unfit[0][0]}. {_CHECK_FILES}"
-            )
+        reader = reader_for(name, json.loads((folder / "config.json").read_bytes()))
+        with failing_as(f"Cannot load the weights of {name}", CHECK_FILES):
+            model = reader.load(folder, config, trust) if reader else _load_floats(folder, config, recipe)
+            if reader and (folder / "generation_config.json").exists():
+                model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
         codec = codec_of(tokenizer, model.generation_config.eos_token_id)
-        options = _COMPILE_OPTIONS[recipe.quantize] | {"max_context": _positions(config), "progress": begin}
-        default = min(DEFAULT_CONTEXT, _positions(config))
-        try:
-            return compile_decoder(model, context=recipe.context or default, **options), codec, default
-        except ContextTooLong as error:
-            if recipe.context:
-                raise
-            return compile_decoder(model, context=error.limit, **options), codec, error.limit
+        return _compile(model, codec, reader is not None, recipe, begin)
+
+
+def _load_floats(folder: Path, config: Any, recipe: Recipe) -> Any:
+    name = recipe.source.name
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        config=config,
+        dtype="auto",
+        trust_remote_code=recipe.trust_remote_code,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # so that the error below can name the weight
+    )
+    if missing := sorted(loading["missing_keys"]):
+        raise VkcoreError(f"{name} lacks weights of a causal language model, such as {missing[0]}. {CHECK_FILES}")
+    if unfit := sorted(loading["mismatched_keys"]):
+        raise VkcoreError(f"The weights of {name} do not fit its config.json, such as {unfit[0][0]}. {CHECK_FILES}")
+    return model
+
+
+def _compile(model: Any, codec: Codec, is_quantized: bool, recipe: Recipe, begin: Callable[[str], None]) -> Built:
+    if recipe.lora:
+        from vk_llm.lora import apply_adapter
+
+        begin("applying the adapter")
+        apply_adapter(model, recipe.lora)
+    default_precision = "fp16" if is_quantized or recipe.quantize != "none" else "fp32"
+    precision, longest = recipe.precision or default_precision, _positions(model.config)
+    options: dict[str, Any] = {"precision": precision, "max_context": longest, "progress": begin}
+    if recipe.quantize != "none" and is_quantized:
+        console.note(f"The weights are already quantized, so --quantize {recipe.quantize} leaves them as they are.")
+    elif recipe.quantize != "none":
+        options["quantize"] = recipe.quantize
+        if recipe.calibrate:
+            from vk_llm.calibration import sample_text
+
+            options["calibration"] = sample_text(model, codec, begin)
+    default_context = min(DEFAULT_CONTEXT, longest)
+    try:
+        program = compile_decoder(model, context=recipe.context or default_context, **options)
+    except ContextTooLong as error:
+        if recipe.context:
+            raise
+        program, default_context = compile_decoder(model, context=error.limit, **options), error.limit
+    return Built(program, codec, default_context, default_precision)
 
 
 def codec_of(tokenizer: Any, end_ids: int | list[int] | None) -> Codec:

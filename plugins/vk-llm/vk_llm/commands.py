@@ -3,6 +3,7 @@
 `vkcore --help` imports this module, so modules that are slow to import are imported inside the commands.
 """
 
+import os
 import secrets
 import sys
 from contextlib import closing
@@ -25,11 +26,25 @@ _LARGER_CONTEXT = "pass a larger --context, if the model allows one"
 
 class Quantize(StrEnum):
     int4 = "int4"
+    int8 = "int8"
     none = "none"
 
 
+class Precision(StrEnum):
+    fp16 = "fp16"
+    fp32 = "fp32"
+
+
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face hub name, or a local folder.")]
-Quantization = Annotated[Quantize, typer.Option(help="4-bit weights with fp16 activations, or fp32 throughout.")]
+Quantization = Annotated[Quantize, typer.Option(help="Store float weights in 4 or 8 bits.")]
+Activations = Annotated[
+    Precision | None,
+    typer.Option(help="The type of activations and the KV cache.  [default: fp16 with quantized weights, else fp32]"),
+]
+Calibrate = Annotated[
+    bool, typer.Option("--calibrate", help="Quantize more accurately, and slowly, on text that the model writes.")
+]
+Lora = Annotated[Path | None, typer.Option(metavar="FOLDER", help="Apply the PEFT LoRA adapter in this folder.")]
 MaxTokens = Annotated[int, typer.Option(min=0, help="The most tokens in a reply.")]
 Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
 TopK = Annotated[int, typer.Option(help="Draw from only this many of the likeliest tokens; 0 for all.")]
@@ -61,13 +76,16 @@ def generate(
     context: Context = None,
     device: Device = None,
     trust_remote_code: Trust = False,
+    precision: Activations = None,
+    calibrate: Calibrate = False,
+    lora: Lora = None,
 ) -> None:
     """Stream a language model's answer to one prompt."""
     from vk_llm import store
     from vk_llm.session import Session
 
     sampling, text = _sampling(temperature, top_k, top_p, seed), _prompt(prompt, prompt_file)
-    recipe = Recipe(Source.of(model), quantize.value, context, trust_remote_code)
+    recipe = _recipe(model, quantize, context, trust_remote_code, precision, calibrate, lora)
     if raw and system is not None:
         raise VkcoreError("--system needs the chat template, which --raw skips. Leave one of them out.")
     entry = store.find_or_build(recipe)
@@ -109,13 +127,16 @@ def chat(
     context: Context = None,
     device: Device = None,
     trust_remote_code: Trust = False,
+    precision: Activations = None,
+    calibrate: Calibrate = False,
+    lora: Lora = None,
 ) -> None:
     """Talk with a language model, one line a turn."""
     from vk_llm import store
     from vk_llm.session import Session
 
     sampling = _sampling(temperature, top_k, top_p, seed)
-    recipe = Recipe(Source.of(model), quantize.value, context, trust_remote_code)
+    recipe = _recipe(model, quantize, context, trust_remote_code, precision, calibrate, lora)
     entry = store.find_or_build(recipe)
     if not entry.codec.chat_template:
         raise VkcoreError(f"{model} has no chat template. Use `vkcore generate`, or an instruction-tuned model.")
@@ -145,6 +166,24 @@ def chat(
             console.note(problem or session.summary)
             if answer or not problem:
                 history += [question, {"role": "assistant", "content": answer}]
+
+
+def _recipe(
+    model: str,
+    quantize: Quantize,
+    context: int | None,
+    trust_remote_code: bool,
+    precision: Precision | None,
+    calibrate: bool,
+    lora: Path | None,
+) -> Recipe:
+    if calibrate and quantize == Quantize.none:
+        raise VkcoreError("--calibrate tunes quantization, and there is none. Add --quantize int4.")
+    adapter = lora and Path(os.path.realpath(os.path.expanduser(lora)))
+    if adapter and not adapter.is_dir():
+        raise VkcoreError(f"{lora} is not a folder. Give --lora the folder that holds adapter_config.json.")
+    chosen = precision.value if precision else None
+    return Recipe(Source.of(model), quantize.value, context, trust_remote_code, chosen, calibrate, adapter)
 
 
 def _sampling(temperature: float, top_k: int, top_p: float, seed: int | None) -> Sampling:

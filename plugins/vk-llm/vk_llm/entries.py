@@ -1,8 +1,9 @@
 """The files of the cache of compiled models.
 
-Each model has one folder for each way to quantize it. An entry in that folder is a program and a description, both
-named KEY-LOW-HIGH. The key covers the model's files and the code that compiled them, and the program serves contexts
-from LOW to HIGH. The description is written last and holds the checksums of both, so a partial entry is never used.
+Each model has one folder for each way to quantize or adapt it. An entry in that folder is a program and a description,
+both named KEY_PRECISION-LOW-HIGH. The key covers the model's files and the code that compiled them, and the program
+serves contexts from LOW to HIGH. The description is written last and holds the checksums of both, so a partial entry
+is never used.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 import importlib_metadata
 import xxhash
 
-from vk_llm import console
+from vk_llm import checkpoints, console
 from vk_llm.abilities import Abilities
 from vk_llm.recipe import Recipe
 from vk_llm.source import fingerprint
@@ -32,6 +33,16 @@ if TYPE_CHECKING:
 
 LABEL = "model.json"  # tells `vkcore cache` which model a folder holds
 _DIGEST_BYTES = 16
+
+
+@dataclass
+class Built:
+    """A model that has just been compiled, with what it gets when the user asks for no context or precision."""
+
+    program: Program
+    codec: Codec
+    default_context: int
+    default_precision: str
 
 
 @dataclass
@@ -51,14 +62,16 @@ def root() -> Path:
 
 
 def home_of(recipe: Recipe) -> Path:
-    """The folder for a recipe's entries. It is the same for every context."""
+    """The folder for a recipe's entries. It is the same for every context and precision."""
     identity = (recipe.source, recipe.quantize, recipe.trust_remote_code, os.environ.get("VKCORE_DISABLE", ""))
-    return root() / f"{Path(recipe.source.name).name[:48]}-{recipe.quantize}-{_digest(identity)}"
+    extras = (recipe.calibrate, str(recipe.lora)) if recipe.calibrate or recipe.lora else ()
+    return root() / f"{Path(recipe.source.name).name[:48]}-{recipe.quantize}-{_digest(identity + extras)}"
 
 
 def key_of(recipe: Recipe, folder: Path) -> str:
     """The key for the model whose files are in `folder`."""
-    return _digest((fingerprint(folder, recipe.trust_remote_code), _compilers()))
+    adapter = recipe.lora and fingerprint(recipe.lora, with_code=False)
+    return _digest((fingerprint(folder, recipe.trust_remote_code), adapter, _compilers()))
 
 
 def contexts_of(path: Path) -> range:
@@ -69,25 +82,29 @@ def contexts_of(path: Path) -> range:
 
 def find(recipe: Recipe, key: str) -> Entry | None:
     """Of two entries that serve the context, the one for shorter contexts is chosen, since it may be faster."""
-    for path in sorted(home_of(recipe).glob(f"{key}-*.entry"), key=lambda path: contexts_of(path).stop):
+    for path in sorted(home_of(recipe).glob(f"{key}_*.entry"), key=lambda path: contexts_of(path).stop):
         if (entry := _read(path, recipe)) and entry.context in contexts_of(path):
             return entry
     return None
 
 
-def write(recipe: Recipe, key: str, program: Program, codec: Codec, default_context: int) -> Entry:
+def write(recipe: Recipe, key: str, built: Built) -> Entry:
     """Also deletes the entries with other keys, which are out of date. The caller must hold the folder's lock."""
+    program, codec, default_context = built.program, built.codec, built.default_context
+    precision = recipe.precision or built.default_precision
     home, abilities = home_of(recipe), Abilities.read(program.metadata)
     assert abilities
-    path = home / f"{key}-{abilities.min_context}-{abilities.max_context}.vkp"
+    path = home / f"{key}_{precision}-{abilities.min_context}-{abilities.max_context}.vkp"
     for old in home.iterdir():
         is_kept = old.name.startswith(key) and old.stem != path.stem
         if old.suffix == ".partial" or (old.suffix in (".vkp", ".entry") and not is_kept):
             old.unlink()
-    (home / LABEL).write_text(json.dumps({"model": recipe.source.name, "quantize": recipe.quantize}))
+    label = {"model": recipe.source.name, "quantize": recipe.quantize, "calibrate": recipe.calibrate}
+    (home / LABEL).write_text(json.dumps(label | {"lora": recipe.lora and str(recipe.lora)}))
     program.save(path)
     entry = Entry(path, recipe.context or default_context, _file_digest(path), sorted(program.report.cpu_ops), codec)
     fields = {"default_context": default_context, "checksum": entry.checksum, "cpu_ops": entry.cpu_ops}
+    fields |= {"precision": precision, "default_precision": built.default_precision}
     content = json.dumps(fields | {"codec": asdict(codec)}).encode()
     path.with_suffix(".entry").write_bytes(xxhash.xxh3_128_digest(content) + content)
     return entry
@@ -101,6 +118,8 @@ def _read(description: Path, recipe: Recipe) -> Entry | None:
     if xxhash.xxh3_128_digest(stored[_DIGEST_BYTES:]) != stored[:_DIGEST_BYTES]:
         return None
     fields = json.loads(stored[_DIGEST_BYTES:])
+    if fields["precision"] != (recipe.precision or fields["default_precision"]):
+        return None
     context, codec = recipe.context or fields["default_context"], Codec(**fields["codec"])
     return Entry(description.with_suffix(".vkp"), context, fields["checksum"], fields["cpu_ops"], codec)
 
@@ -125,7 +144,8 @@ def locked(home: Path) -> Iterator[None]:
 
 def _compilers() -> list[tuple[str, str, list[str]]]:
     """The version and source of the core and of each plugin. An editable install changes without a new version."""
-    entries = importlib_metadata.entry_points(group="vkcore")
+    installed = importlib_metadata.entry_points()
+    entries = [entry for group in ("vkcore", checkpoints.GROUP) for entry in installed.select(group=group)]
     versions = {entry.module.partition(".")[0]: entry.dist.version if entry.dist else "" for entry in entries}
     versions["vkcore"] = importlib_metadata.version("vkcore")
     return [(name, version, list(map(_file_digest, _sources(name)))) for name, version in sorted(versions.items())]

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 from vkcore import VkcoreError
 
+CHECK_FILES = "Check that the model's files are whole."
+
 
 class ContextFull(VkcoreError):
     """The KV cache has no room for another token."""

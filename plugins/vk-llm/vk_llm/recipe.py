@@ -1,6 +1,7 @@
 """What the user asked to run."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from vk_llm.source import Source
 
@@ -13,3 +14,6 @@ class Recipe:
     quantize: str
     context: int | None  # None asks for the default
     trust_remote_code: bool
+    precision: str | None = None  # None asks for fp16 if the weights are quantized, and otherwise for fp32
+    calibrate: bool = False
+    lora: Path | None = None  # an adapter's folder, as an absolute path

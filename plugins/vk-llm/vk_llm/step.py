@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import inspect
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
 from transformers import cache_utils
 
+from vk_llm.dry_run import dry_run, needs_dry_run
 from vk_llm.errors import failing_as
 from vk_llm.kv_cache import CacheLayer, LayerMemory
 from vk_llm.sampling import SETTINGS_SIZE
@@ -50,7 +52,8 @@ class Probe:
             failing_as(f"{name} does not run", "Give a causal language model with its weights on the CPU."),
             torch.no_grad(),
         ):
-            result = model(input_ids=torch.zeros((1, 1), dtype=torch.int64), use_cache=True)
+            call = partial(dry_run, model) if needs_dry_run(model) else model
+            result = call(input_ids=torch.zeros((1, 1), dtype=torch.int64), use_cache=True)
             vocabulary = result.logits.shape[-1]
         cache = next((item for item in result.values() if isinstance(item, cache_utils.Cache)), None)
         layers = list(getattr(cache, "layers", []))

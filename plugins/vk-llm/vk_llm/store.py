@@ -74,9 +74,13 @@ def _compile(recipe: Recipe, folder: Path) -> Entry:
         from vk_llm import building
     except (ImportError, OSError) as error:
         raise VkcoreError(f"Compiling needs torch and Transformers: {error}. Install them.") from error
+    if recipe.lora:
+        from vk_llm.lora import check_adapter
+
+        check_adapter(recipe.lora)
     config = building.read_config(folder, recipe)
     building.check_context(config, recipe.context)
     recipe.source.fetch_weights(folder)
     # The key is taken before the files are read. If one changes meanwhile, the next run compiles again.
     key = entries.key_of(recipe, folder)
-    return entries.write(recipe, key, *building.build(folder, config, recipe))
+    return entries.write(recipe, key, building.build(folder, config, recipe))
