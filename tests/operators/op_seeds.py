@@ -10,7 +10,7 @@ from typing import Any
 from vk_aten import elementwise
 from vk_aten.table import full_names
 
-from vkcore.plugin import Epilogue, Norm
+from vkcore.plugin import Epilogue, Norm, WeightFormat
 from vkcore.program import aten
 
 F32, F16, I64, I32 = "float32", "float16", "int64", "int32"
@@ -227,10 +227,23 @@ for _queries, _make in ((1, real), (5, real), (5, half)):
     _cached = _cache, _cache, Operand((_queries,), I32), *_rotation
     seed("vk.cached_attention", _q, _new, _new, *_mask, SCORING, *_cached, gives=(_q.dtype,) * 3)
 
-PACKED = Operand((12, 32), "uint8", "constant"), half(12, 2, source="constant")
-seed("vk.embedding4bit", whole(3, 5), *PACKED)
-for _rows in (3, 5):
-    seed("vk.linear4bit", real(_rows, 64), *PACKED, real(12), epilogue=Epilogue(ADD, (real(_rows, 12),)))
+_table = real(16, source="constant")
+for _format, _levels in [
+    (WeightFormat(4, 32, 8), None),
+    (WeightFormat(4, 64, 0, "float32", True, 32), _table),
+    (WeightFormat(5, 32, 0, "float16", True), None),
+    (WeightFormat(6, 64, 32, "float16", False, 16), None),
+    (WeightFormat(8, 64, 128, "bfloat16"), None),
+]:
+    _packed = [Operand((12, size(64)), "uint8", "constant") for size in (_format.code_bytes, _format.scale_bytes)]
+    _linear, _layout = f"vk.linear{_format.bits}bit", (_levels, str(_format))
+    seed(f"vk.embedding{_format.bits}bit", whole(3, 5), *_packed, *_layout)
+    seed(_linear, real(3, 64), *_packed, real(12), *_layout, epilogue=Epilogue(ADD, (real(3, 12),)))
     _fused = {"norm": Norm(real(64), 1e-5), "epilogue": Epilogue(GATE, (real(1),), True)}
-    seed("vk.linear4bit", real(_rows, 64), *PACKED, None, precision="fp16", **_fused)
+    seed(_linear, real(5, 64), *_packed, None, *_layout, precision="fp16", **_fused)
+seed("vkcore.dequantize.default", *_packed, *_layout)
+# Files of format version 1 have these forms.
+_packed = [Operand((12, 32), "uint8", "constant"), half(12, 2, source="constant")]
+seed("vk.embedding4bit", whole(3, 5), *_packed)
+seed("vk.linear4bit", real(3, 64), *_packed, real(12))
 seed("vk_llm.sample.default", real(1500), whole(4), gives=(I64,))

@@ -40,7 +40,7 @@ def edit(path):
 
 @pytest.fixture
 def shaders(install, monkeypatch):
-    """The shader folder of an installed plugin, in which matmul4.comp includes nibbles.glsl."""
+    """The shader folder of an installed plugin, in which matmul.comp includes blocks.glsl."""
     package = install("vk-copy", "VKCORE_API = 1\n", "[vkcore]\nvk-copy = vk_copy")
     (package / "py.typed").touch()
     monkeypatch.syspath_prepend(package.parent)
@@ -51,16 +51,16 @@ def shaders(install, monkeypatch):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_an_edited_include_fails(shaders, name):
-    edit(shaders / "nibbles.glsl")
-    with pytest.raises(AssertionError, match=r"(?s)matmul4\.comp.*vkcore build-shaders"):
+    edit(shaders / "blocks.glsl")
+    with pytest.raises(AssertionError, match=r"(?s)matmul\.comp.*vkcore build-shaders"):
         CALLS[name]()
 
 
 @pytest.mark.parametrize("change", [edit, lambda source: source.with_suffix(".spv").unlink()])
 def test_a_change_after_a_passing_test_is_noticed(shaders, change):
     enter_isolation()
-    change(shaders / "embedding4.comp")
-    with pytest.raises(AssertionError, match=r"embedding4\.comp"):
+    change(shaders / "embedding.comp")
+    with pytest.raises(AssertionError, match=r"embedding\.comp"):
         enter_isolation()
 
 

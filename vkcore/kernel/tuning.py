@@ -109,6 +109,7 @@ class PackedMatvec:
     unroll: int = 2  # How many loads a lane has in flight for each row, to hide the wait for memory.
     short_unroll: int = 3  # The same where few lanes share a short row.
     crowded_unroll: int = 1  # The same for pairs of rows in the largest workgroup, which has no registers to spare.
+    most_unrolled_bits: int = 6  # Wider codes need so many registers that they count as crowded there too.
     # A workgroup takes at most this many batches of rows for one copy of the input. It also bounds the loops.
     most_turns: int = 64
     input_loads_in_flight: int = 4  # While copying the input, a thread issues this many loads before it waits.

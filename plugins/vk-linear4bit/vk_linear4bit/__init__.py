@@ -1,14 +1,14 @@
-"""4-bit linear and embedding layers."""
+"""Linear and embedding layers with packed weights of 4 to 8 bits, and the quantizer that makes such weights."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from vk_linear4bit import kernels
-from vk_linear4bit.kernels import EMBEDDING, LINEAR
+from vk_linear4bit import kernels, ops
+from vk_linear4bit.layers import read_packed
 from vk_linear4bit.packing import dequantized
 from vk_linear4bit.rewrite import quantize_layers
-from vkcore.plugin import Decomposition, OpImpl, OpSchema, Pass, ResizeFn, Trait, hookimpl
+from vkcore.plugin import DEQUANTIZE, Decomposition, OpImpl, OpSchema, Pass, ResizeFn, Trait, hookimpl
 
 __all__ = ["dequantized"]
 VKCORE_API = 1
@@ -30,25 +30,32 @@ def vk_partition_support() -> Iterator[Decomposition]:
 @hookimpl
 def vk_pass() -> Iterator[Pass]:
     yield Pass("quantize", quantize_layers, options={"quantize": None, "group_size": 32})
+    yield Pass("read-packed", read_packed, after=["quantize"])
 
 
 @hookimpl
 def vk_op_impl() -> Iterator[OpImpl | OpSchema]:
-    yield OpSchema(LINEAR, ("input", "packed", "scales", "bias"), traits=[Trait.PREFERS_MATRIX])
-    yield OpSchema(EMBEDDING, ("indices", "packed", "scales"))
-    yield OpImpl(
-        LINEAR,
-        kernels.build_linear,
-        accepts=kernels.accepts_linear,
-        packs=_PACKS,
-        half_args=["input"],
-        takes_epilogue=True,
-        feature_args=["packed", "scales", "bias"],
-    )
-    yield OpImpl(EMBEDDING, kernels.build_embedding, accepts=kernels.accepts_embedding, packs=_PACKS)
+    for op in ops.LINEARS.values():
+        yield OpSchema(op, ops.LINEAR_ARGUMENTS, traits=[Trait.PREFERS_MATRIX])
+        yield OpImpl(
+            op,
+            kernels.build_linear,
+            accepts=ops.accepts_linear,
+            packs=_PACKS,
+            half_args=["input"],
+            takes_epilogue=True,
+            feature_args=["packed", "scales", "bias"],
+        )
+    for op in ops.EMBEDDINGS.values():
+        yield OpSchema(op, ops.EMBEDDING_ARGUMENTS)
+        yield OpImpl(op, kernels.build_embedding, accepts=ops.accepts_embedding, packs=_PACKS)
+    # Any other use of a packed weight unpacks it on each call, so that it stays packed between calls.
+    packs = {"codes": np.asarray, "scales": np.asarray}
+    yield OpImpl(DEQUANTIZE, kernels.build_matrix, accepts=ops.accepts_matrix, packs=packs)
 
 
 @hookimpl
 def vk_resize_fn() -> Iterator[ResizeFn]:
-    yield ResizeFn(LINEAR, kernels.linear_shape)
-    yield ResizeFn(EMBEDDING, kernels.embedding_shape)
+    yield from (ResizeFn(op, ops.linear_shape) for op in ops.LINEARS.values())
+    yield from (ResizeFn(op, ops.embedding_shape) for op in ops.EMBEDDINGS.values())
+    yield ResizeFn(DEQUANTIZE, ops.matrix_shape)

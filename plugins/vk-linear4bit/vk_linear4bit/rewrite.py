@@ -4,12 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from vk_linear4bit.kernels import EMBEDDING, LINEAR
 from vk_linear4bit.packing import check_group_size, quantize
-from vkcore.plugin import FLOATS, Graph, Node, PassContext, Value, VkcoreError
+from vkcore.plugin import DEQUANTIZE, FLOATS, Graph, Node, PackedWeight, PassContext, Value, VkcoreError, WeightFormat
 
-# Each op's 4-bit form, which has `packed` and `scales` in place of `weight` and keeps the other arguments' names.
-_LAYERS = {"aten.linear.default": LINEAR, "aten.embedding.default": EMBEDDING}
+_LAYERS = ("aten.linear.default", "aten.embedding.default")
 
 
 def quantize_layers(graph: Graph, context: PassContext) -> int:
@@ -19,11 +17,13 @@ def quantize_layers(graph: Graph, context: PassContext) -> int:
     check_group_size(group_size)
     if mode != "int4":
         return 0
-    done: dict[Any, tuple[Value, Value]] = {}  # Keyed by address, so that a tied weight is stored once.
+    done: dict[Any, Value] = {}  # Keyed by address, so that a tied weight is stored once.
     layers = graph.find(*_LAYERS)
     count = 0
     for node in layers:
         weight = node["weight"]
+        if weight.made_by(DEQUANTIZE):
+            continue
         if reason := _unfit(weight, group_size) or _replace(graph, context, node, weight, done):
             context.note(f"{weight.name} stays float: {reason}.")
         else:
@@ -51,9 +51,7 @@ def _replace(graph: Graph, context: PassContext, node: Node, weight: Value, done
         packed, scales = quantize(data, context.options["group_size"])
         if not np.isfinite(scales).all():
             return "it has elements that are not finite, or too large for float16 scales"
-        done[key] = Value.constant(packed, f"{weight.name}.packed"), Value.constant(scales, f"{weight.name}.scales")
-    op, args = _LAYERS[node.op], dict(zip(("packed", "scales"), done[key], strict=True))
-    if reason := context.refusal(node.copy(op=op, args=args)):
-        return reason
-    graph.edit(node, op=op, args=args)
+        format = WeightFormat(4, context.options["group_size"], zero=8)
+        done[key] = PackedWeight(format, packed, scales.view(np.uint8)).add_to(graph, weight.name)
+    graph.edit(node, args={"weight": done[key]})
     return None

@@ -1,17 +1,16 @@
-// The parameters of matvec4.comp and matvec4_dot.comp. A block is 32 weights, which one 16-byte load brings.
+// The parameters of matvec.comp and matvec_dot.comp. A block is 32 weights.
 layout(push_constant) uniform Params {
     VK_HEADER; EPILOGUE_PARAMS;
-    uint64_t x; uint64_t packed; uint64_t scales; uint64_t bias; uint64_t norm_weight;
+    uint64_t x; uint64_t packed; uint64_t scales; uint64_t table; uint64_t bias; uint64_t norm_weight;
     uint tokens; uint cols; uint turns; float eps;
 };
 #include "epilogue.glsl"
+#include "blocks.glsl"
 
 CONSTANT int X_TYPE = F32;
 CONSTANT int BIAS_TYPE = NONE;
 CONSTANT int NORM_WEIGHT_TYPE = NONE;
 CONSTANT bool NORM = false;
-CONSTANT uint BLOCKS = 1;  // A row of the weight has this many blocks.
-CONSTANT uint GROUP_BLOCKS = 1;  // This many blocks share a scale.
 CONSTANT uint LANES = 4;  // This many lanes share a row.
 CONSTANT uint ROWS = 1;  // Each lane works on this many rows at once.
 CONSTANT uint UNROLL = 1;  // A lane loads this many blocks of each row before it waits for one.

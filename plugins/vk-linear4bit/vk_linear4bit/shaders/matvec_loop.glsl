@@ -1,24 +1,20 @@
-// The main loop of matvec4.comp and matvec4_dot.comp. Each workgroup first stages x: it copies it to shared memory.
+// The main loop of matvec.comp and matvec_dot.comp. Each workgroup first stages x: it copies it to shared memory.
 // The two shaders store it in different forms, so each defines these functions:
 //   void stage_word(uint block, uint word, vec4 low, vec4 high)
 //       stores eight elements of x. The four lanes of a block call it together.
 //   Staged load_staged(uint block)
 //       reads one block of x back.
-//   float block_dot(Staged staged, uvec4 words)
+//   float block_dot(Staged staged, Block raw)
 //       multiplies it by one block of weights.
 const uint STEP = LANES * UNROLL;
 shared float squares_of_subgroup[WORKGROUP / SUBGROUP];
-uvec4 next_words[UNROLL * ROWS];
-uint next_scales[UNROLL * ROWS];
+Block next_blocks[UNROLL * ROWS];
 
 void fetch_weights(uint first_row, uint first_block) {
     [[unroll]] for (uint u = 0u; u < UNROLL; u++) {
         uint block = first_block + u * LANES;
-        [[unroll]] for (uint r = 0u; r < ROWS; r++) {
-            uint at = min(first_row + r, cols - 1u) * BLOCKS + (BLOCKS % STEP == 0u ? block : min(block, BLOCKS - 1u));
-            next_words[u * ROWS + r] = READ_32x4(packed, at);
-            next_scales[u * ROWS + r] = READ_16(scales, at / GROUP_BLOCKS);
-        }
+        [[unroll]] for (uint r = 0u; r < ROWS; r++)
+            next_blocks[u * ROWS + r] = fetch_block(min(first_row + r, cols - 1u), BLOCKS % STEP == 0u ? block : min(block, BLOCKS - 1u));
     }
 }
 
@@ -88,12 +84,8 @@ void multiply() {
                 }
             }
             for (uint start = 0u; start < STAGED && chunk + start < BLOCKS; start += STEP) {
-                uvec4 words[UNROLL * ROWS];
-                uint word_scales[UNROLL * ROWS];
-                [[unroll]] for (uint i = 0u; i < UNROLL * ROWS; i++) {
-                    words[i] = next_words[i];
-                    word_scales[i] = next_scales[i];
-                }
+                Block blocks[UNROLL * ROWS];
+                [[unroll]] for (uint i = 0u; i < UNROLL * ROWS; i++) blocks[i] = next_blocks[i];
                 bool wraps = chunk + start + STEP >= BLOCKS;
                 if (!wraps || turn + 1u < turns) fetch_weights(first_row + (wraps ? TURN_ROWS : 0u), lane + (wraps ? 0u : chunk + start + STEP));
                 [[unroll]] for (uint u = 0u; u < UNROLL; u++) {
@@ -101,7 +93,7 @@ void multiply() {
                     if (BLOCKS % STEP != 0u && chunk + block >= BLOCKS) continue;
                     Staged staged = load_staged(block);
                     [[unroll]] for (uint r = 0u; r < ROWS; r++)
-                        sums[r] += block_dot(staged, words[u * ROWS + r]) * unpackHalf2x16(word_scales[u * ROWS + r]).x;
+                        sums[r] += block_dot(staged, blocks[u * ROWS + r]);
                 }
             }
         }
