@@ -18,18 +18,21 @@ from vk_llm.checkpoints import reader_for
 from vk_llm.entries import Built
 from vk_llm.errors import CHECK_FILES, ContextTooLong, failing_as
 from vk_llm.export import compile_decoder
+from vk_llm.formats import StoredModel
 from vk_llm.recipe import MAX_CONTEXT, Recipe
 from vk_llm.text import Codec
 from vkcore import VkcoreError
 
 DEFAULT_CONTEXT = 4096
+_COMPILING = "Compiling (once for each model and options)"
 
 
 def read_config(folder: Path, recipe: Recipe) -> Any:
     """The model's config. A model that cannot run is refused here, before its weights are downloaded."""
     name = recipe.source.name
     transformers.logging.set_verbosity_error()
-    with failing_as(f"Cannot read the config.json of {name}", "Give a model in the format of Transformers."):
+    cure = "Give a model in the format of Transformers. For GGUF, give FILE.gguf or OWNER/NAME:Q4_K_M."
+    with failing_as(f"Cannot read the config.json of {name}", cure):
         fields = json.loads((folder / "config.json").read_bytes())
         kind, has_code = fields.get("model_type"), "AutoModelForCausalLM" in (fields.get("auto_map") or {})
         is_builtin = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -70,7 +73,7 @@ def _positions(config: Any) -> int:
 def build(folder: Path, config: Any, recipe: Recipe) -> Built:
     name, trust = recipe.source.name, recipe.trust_remote_code
     transformers.logging.disable_progress_bar()  # this also hides the hub's download bars, so it comes after them
-    with console.stages("Compiling (once for each model and options)") as begin:
+    with console.stages(_COMPILING) as begin:
         begin("reading the checkpoint")
         with failing_as(f"Cannot load the tokenizer of {name}", CHECK_FILES):
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
@@ -81,6 +84,22 @@ def build(folder: Path, config: Any, recipe: Recipe) -> Built:
                 model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
         codec = codec_of(tokenizer, model.generation_config.eos_token_id)
         return _compile(model, codec, reader is not None, recipe, begin)
+
+
+def build_stored(stored: StoredModel, recipe: Recipe) -> Built:
+    """Compiles a model that a plugin reads from its own file format."""
+    transformers.logging.set_verbosity_error()
+    check_context(stored.config, recipe.context)
+    codec = stored.codec()
+    for note in stored.notes:
+        console.note(note)
+    with (
+        failing_as(f"Cannot load the weights of {recipe.source.name}", CHECK_FILES),
+        console.progress("Reading the weights") as advance,
+    ):
+        model = stored.load(advance)
+    with console.stages(_COMPILING) as begin:
+        return _compile(model, codec, stored.is_quantized, recipe, begin)
 
 
 def _load_floats(folder: Path, config: Any, recipe: Recipe) -> Any:

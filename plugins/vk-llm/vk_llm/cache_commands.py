@@ -14,6 +14,7 @@ import typer
 
 from vk_llm import console
 from vk_llm.commands import Quantize
+from vk_llm.file_source import file_name
 from vkcore import VkcoreError
 
 cache = typer.Typer(help="List or remove compiled language models.", no_args_is_help=True)
@@ -30,7 +31,7 @@ class _Cached:
     size: int
 
     def is_named(self, name: str) -> bool:
-        return self.model in (name, os.path.realpath(os.path.expanduser(name)))
+        return self.model in (name, os.path.realpath(os.path.expanduser(name)), file_name(name))
 
 
 @cache.command("list")

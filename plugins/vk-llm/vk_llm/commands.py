@@ -15,9 +15,9 @@ import typer
 
 from vk_llm import console
 from vk_llm.errors import ContextFull
+from vk_llm.file_source import source_of
 from vk_llm.recipe import MAX_CONTEXT, Recipe
 from vk_llm.sampling import Sampling
-from vk_llm.source import Source
 from vkcore import VkcoreError
 
 MAX_TOKENS = 512
@@ -35,7 +35,9 @@ class Precision(StrEnum):
     fp32 = "fp32"
 
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face hub name, or a local folder.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A Hugging Face hub name, a folder, FILE.gguf, or OWNER/NAME:Q4_K_M.")
+]
 Quantization = Annotated[Quantize, typer.Option(help="Store float weights in 4 or 8 bits.")]
 Activations = Annotated[
     Precision | None,
@@ -183,7 +185,7 @@ def _recipe(
     if adapter and not adapter.is_dir():
         raise VkcoreError(f"{lora} is not a folder. Give --lora the folder that holds adapter_config.json.")
     chosen = precision.value if precision else None
-    return Recipe(Source.of(model), quantize.value, context, trust_remote_code, chosen, calibrate, adapter)
+    return Recipe(source_of(model), quantize.value, context, trust_remote_code, chosen, calibrate, adapter)
 
 
 def _sampling(temperature: float, top_k: int, top_p: float, seed: int | None) -> Sampling:

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 import importlib_metadata
 import xxhash
 
-from vk_llm import checkpoints, console
+from vk_llm import checkpoints, console, formats
 from vk_llm.abilities import Abilities
 from vk_llm.recipe import Recipe
 from vk_llm.source import fingerprint
@@ -65,13 +65,14 @@ def home_of(recipe: Recipe) -> Path:
     """The folder for a recipe's entries. It is the same for every context and precision."""
     identity = (recipe.source, recipe.quantize, recipe.trust_remote_code, os.environ.get("VKCORE_DISABLE", ""))
     extras = (recipe.calibrate, str(recipe.lora)) if recipe.calibrate or recipe.lora else ()
-    return root() / f"{Path(recipe.source.name).name[:48]}-{recipe.quantize}-{_digest(identity + extras)}"
+    name = Path(recipe.source.name).name[:48].replace(":", "-")  # Windows allows no colon
+    return root() / f"{name}-{recipe.quantize}-{_digest(identity + extras)}"
 
 
-def key_of(recipe: Recipe, folder: Path) -> str:
-    """The key for the model whose files are in `folder`."""
+def key_of(recipe: Recipe, location: Path) -> str:
+    """The key for the model in this folder or file."""
     adapter = recipe.lora and fingerprint(recipe.lora, with_code=False)
-    return _digest((fingerprint(folder, recipe.trust_remote_code), adapter, _compilers()))
+    return _digest((recipe.source.fingerprint(location, recipe.trust_remote_code), adapter, _compilers()))
 
 
 def contexts_of(path: Path) -> range:
@@ -145,7 +146,9 @@ def locked(home: Path) -> Iterator[None]:
 def _compilers() -> list[tuple[str, str, list[str]]]:
     """The version and source of the core and of each plugin. An editable install changes without a new version."""
     installed = importlib_metadata.entry_points()
-    entries = [entry for group in ("vkcore", checkpoints.GROUP) for entry in installed.select(group=group)]
+    entries = [
+        entry for group in ("vkcore", checkpoints.GROUP, formats.GROUP) for entry in installed.select(group=group)
+    ]
     versions = {entry.module.partition(".")[0]: entry.dist.version if entry.dist else "" for entry in entries}
     versions["vkcore"] = importlib_metadata.version("vkcore")
     return [(name, version, list(map(_file_digest, _sources(name)))) for name, version in sorted(versions.items())]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from vk_llm.file_source import FileSource
 from vk_llm.source import Source
 
 MAX_CONTEXT = 1 << 24
@@ -10,7 +11,7 @@ MAX_CONTEXT = 1 << 24
 
 @dataclass(frozen=True)
 class Recipe:
-    source: Source
+    source: Source | FileSource
     quantize: str
     context: int | None  # None asks for the default
     trust_remote_code: bool

@@ -5,15 +5,14 @@ from __future__ import annotations
 import glob
 import json
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vk_llm.errors import failing_as
+from vk_llm import hub
 from vkcore import VkcoreError
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+Stamp = tuple[str, int, int, int]
 _SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.spm", "*.codes", "merges.txt", "vocab.txt")
 _TEMPLATES = "additional_chat_templates/*.jinja"
 _CODE = "*.py"
@@ -31,63 +30,43 @@ class Source:
         path = os.path.expanduser(model)
         if os.path.isdir(path):
             return Source(os.path.realpath(path), is_local=True)
-        if os.path.exists(path) or not _HUB_NAME.fullmatch(model):
-            raise VkcoreError(f"{model!r} is neither a folder nor a hub name. Give a model's folder, or OWNER/NAME.")
+        if os.path.exists(path) or not hub.NAME.fullmatch(model):
+            raise VkcoreError(
+                f"{model!r} is neither a folder nor a hub name, nor a file in a known format. "
+                "Give a model's folder, OWNER/NAME, or FILE.gguf."
+            )
         return Source(model, is_local=False)
 
-    def folder_on_disk(self) -> Path | None:
-        """Finds the folder without the network, and without importing the hub's client, which is slow to import."""
-        if self.is_local:
-            return Path(self.name)
-        from huggingface_hub.constants import HF_HUB_CACHE
-
-        repository = Path(HF_HUB_CACHE, "models--" + self.name.replace("/", "--"))
-        try:
-            return repository / "snapshots" / (repository / "refs" / "main").read_text(errors="replace").strip()
-        except OSError:
-            return None
+    def on_disk(self) -> Path | None:
+        """Finds the folder without the network."""
+        return Path(self.name) if self.is_local else hub.snapshot_on_disk(self.name)
 
     def fetch_description(self, with_code: bool) -> Path:
         """Downloads everything but the weights, and returns the model's folder."""
-        return Path(self.name) if self.is_local else self._download([*_SMALL_FILES, *[_CODE] * with_code])
+        return Path(self.name) if self.is_local else hub.download(self.name, [*_SMALL_FILES, *[_CODE] * with_code])
 
     def fetch_weights(self, folder: Path) -> None:
         for pattern, index in () if self.is_local else _WEIGHTS.items():
             if named := _named_weights(folder, index):
-                self._download(list(map(glob.escape, named)), folder.name, in_subfolders=True)
+                hub.download(self.name, list(map(glob.escape, named)), folder.name, in_subfolders=True)
                 return
-            if any(self._download([pattern], folder.name).glob(pattern)):
+            if any(hub.download(self.name, [pattern], folder.name).glob(pattern)):
                 return
 
-    def _download(self, patterns: list[str], revision: str | None = None, in_subfolders: bool = False) -> Path:
-        from huggingface_hub import errors, snapshot_download
-
-        with failing_as(f"Cannot download {self.name}", "Check the name, the network and the free disk space."):
-            try:
-                skipped = None if in_subfolders else "*/*"
-                return Path(
-                    snapshot_download(self.name, revision=revision, allow_patterns=patterns, ignore_patterns=skipped)
-                )
-            except errors.GatedRepoError as error:
-                raise VkcoreError(f"{self.name} is gated. Accept its terms, then run `hf auth login`.") from error
-            except errors.RepositoryNotFoundError as error:
-                raise VkcoreError(
-                    f"There is no folder or hub model named {self.name}. "
-                    "Check the name; for a private model, run `hf auth login`."
-                ) from error
-            except errors.LocalEntryNotFoundError as error:
-                status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-                cause = f"the hub answered with status {status}" if status else "the hub cannot be reached"
-                raise VkcoreError(
-                    f"Cannot download {self.name}: {cause}. Check the name and the network, or give a local folder."
-                ) from error
+    def fingerprint(self, folder: Path, with_code: bool) -> list[Stamp]:
+        return fingerprint(folder, with_code)
 
 
-def fingerprint(folder: Path, with_code: bool) -> list[tuple[str, int, int, int]]:
-    """Changes whenever a file that loading the model reads does, since no program can set a file's ctime back."""
+def fingerprint(folder: Path, with_code: bool) -> list[Stamp]:
+    """Changes whenever a file that loading the model reads does."""
     patterns = (*_SMALL_FILES, _TEMPLATES, "*.safetensors", "*.bin", f"**/{_CODE}" if with_code else _CODE)
     names = {str(path.relative_to(folder)) for pattern in patterns for path in folder.glob(pattern)}
-    stats = {name: (folder / name).stat() for name in names | _named_weights(folder) if os.path.exists(folder / name)}
+    return stamps(folder, names | _named_weights(folder))
+
+
+def stamps(folder: Path, names: set[str]) -> list[Stamp]:
+    """They change whenever one of these files does, since no program can set a file's ctime back."""
+    stats = {name: (folder / name).stat() for name in names if os.path.exists(folder / name)}
     return sorted((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items())
 
 

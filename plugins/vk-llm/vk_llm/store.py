@@ -10,14 +10,15 @@ from vk_llm import console, entries
 from vk_llm.abilities import CONTEXT_SIZE
 from vk_llm.decoder import Decoder
 from vk_llm.entries import Entry
+from vk_llm.file_source import FileSource
 from vk_llm.kernel import SAMPLE
 from vk_llm.recipe import Recipe
 from vkcore import VkcoreError
 
 
 def find_or_build(recipe: Recipe) -> Entry:
-    folder = recipe.source.folder_on_disk()
-    return (folder and entries.find(recipe, entries.key_of(recipe, folder))) or _build(recipe)
+    location = recipe.source.on_disk()
+    return (location and entries.find(recipe, entries.key_of(recipe, location))) or _build(recipe)
 
 
 def load(recipe: Recipe, entry: Entry, device: int | str | None, prompt_length: int | None = None) -> Decoder:
@@ -53,23 +54,24 @@ def _load(entry: Entry, device: int | str | None, prompt_length: int | None) -> 
 
 
 def _build(recipe: Recipe) -> Entry:
-    folder, home = recipe.source.fetch_description(with_code=recipe.trust_remote_code), entries.home_of(recipe)
+    source, home = recipe.source, entries.home_of(recipe)
+    location = source.fetch() if isinstance(source, FileSource) else source.fetch_description(recipe.trust_remote_code)
     try:
         # The lock comes before torch is imported, so that a process that only waits for another stays small.
         with entries.locked(home):
-            entry = entries.find(recipe, entries.key_of(recipe, folder))
+            entry = entries.find(recipe, entries.key_of(recipe, location))
             if entry and entry.is_whole():
                 return entry
             if entry:
                 entry.path.with_suffix(".entry").unlink()
-            return _compile(recipe, folder)
+            return _compile(recipe, location)
     except OSError as error:
         raise VkcoreError(
             f"Cannot write to the cache in {home}: {error.strerror}. Set VKCORE_CACHE to another folder."
         ) from error
 
 
-def _compile(recipe: Recipe, folder: Path) -> Entry:
+def _compile(recipe: Recipe, location: Path) -> Entry:
     try:
         from vk_llm import building
     except (ImportError, OSError) as error:
@@ -78,9 +80,12 @@ def _compile(recipe: Recipe, folder: Path) -> Entry:
         from vk_llm.lora import check_adapter
 
         check_adapter(recipe.lora)
-    config = building.read_config(folder, recipe)
-    building.check_context(config, recipe.context)
-    recipe.source.fetch_weights(folder)
     # The key is taken before the files are read. If one changes meanwhile, the next run compiles again.
-    key = entries.key_of(recipe, folder)
-    return entries.write(recipe, key, building.build(folder, config, recipe))
+    if isinstance(recipe.source, FileSource):
+        key = entries.key_of(recipe, location)
+        return entries.write(recipe, key, building.build_stored(recipe.source.read(location), recipe))
+    config = building.read_config(location, recipe)
+    building.check_context(config, recipe.context)
+    recipe.source.fetch_weights(location)
+    key = entries.key_of(recipe, location)
+    return entries.write(recipe, key, building.build(location, config, recipe))

@@ -1,0 +1,77 @@
+"""How each architecture of llama.cpp maps to a model of Transformers. Most of it is convention that no file states."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from gguf import Keys
+
+from vk_gguf.metadata import Metadata
+from vkcore import VkcoreError
+
+_OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_LAYER = {
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+}
+_FOUR_NORMS = {
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+}
+_NAME = re.compile(r"(?:blk\.(0|[1-9]\d*)\.)?(\w+)\.(weight|bias)", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    model_type: str  # in Transformers
+    # The rows of Q and K that rotate together are neighbours. Transformers has them in the two halves of a head.
+    pairs_rows: bool = False
+    # The file holds 1 + w for the weight w of each norm.
+    shifts_norms: bool = False
+    layer_names: Mapping[str, str] = field(default_factory=dict)  # where they differ from Llama's
+
+    def key_of(self, name: str) -> str:
+        """The key in the model's `state_dict` for a tensor. An unknown name stays as it is."""
+        if not (match := _NAME.fullmatch(name)):
+            return name
+        layer, part, suffix = match.groups()
+        if layer is None:
+            return f"{_OUTER[part]}.{suffix}" if part in _OUTER else name
+        module = self.layer_names.get(part) or _LAYER.get(part)
+        return f"model.layers.{layer}.{module}.{suffix}" if module else name
+
+
+ARCHITECTURES = {
+    "gemma": Architecture("gemma", shifts_norms=True),
+    "gemma2": Architecture("gemma2", shifts_norms=True, layer_names=_FOUR_NORMS),
+    "gemma3": Architecture("gemma3_text", shifts_norms=True, layer_names=_FOUR_NORMS),
+    "llama": Architecture("llama", pairs_rows=True),
+    "mistral3": Architecture("llama", pairs_rows=True),
+    "phi3": Architecture("phi3", layer_names={"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}),
+    "qwen2": Architecture("qwen2"),
+    "qwen3": Architecture("qwen3"),
+}
+
+
+def architecture_of(metadata: Metadata) -> Architecture:
+    if (kind := metadata.get(Keys.General.TYPE, str, "model")) != "model":
+        raise VkcoreError(f"{metadata.name} holds no language model: its type is {kind!r:.40}. Give the model's file.")
+    name = metadata.get(Keys.General.ARCHITECTURE, str)
+    if name not in ARCHITECTURES:
+        raise VkcoreError(
+            f"{metadata.name} has the unsupported architecture {name!r:.40}. GGUF files of {', '.join(ARCHITECTURES)} "
+            "are supported. Give one of those, or the model's checkpoint for Transformers."
+        )
+    return ARCHITECTURES[name]
