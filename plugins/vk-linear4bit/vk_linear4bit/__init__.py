@@ -6,8 +6,8 @@ import numpy as np
 
 from vk_linear4bit import kernels, ops
 from vk_linear4bit.layers import read_packed
-from vk_linear4bit.packing import dequantized
-from vk_linear4bit.rewrite import quantize_layers
+from vk_linear4bit.quantizer.rewrite import quantize_layers
+from vk_linear4bit.quantizer.rounding import dequantized
 from vkcore.plugin import DEQUANTIZE, Decomposition, OpImpl, OpSchema, Pass, ResizeFn, Trait, hookimpl
 
 __all__ = ["dequantized"]

@@ -1,5 +1,6 @@
 import copy
 import functools
+import re
 
 import pytest
 import torch
@@ -37,11 +38,11 @@ class Tied(nn.Module):
         return self.head(self.embed(ids))
 
 
-def test_a_tied_weight_is_stored_once_at_four_and_a_half_bits(tmp_path):
+def test_a_tied_weight_is_stored_once_in_under_five_bits(tmp_path):
     program = check(Tied(), (torch.tensor([[0, 2000, 7]]),))
     assert program.report.ops == {"vk.embedding4bit": 1, "vk.linear4bit": 1}
     program.save(tmp_path / "tied.vkp")
-    packed_bytes = 2001 * 128 * 4.5 / 8
+    packed_bytes = 2001 * 128 * 4.75 / 8
     assert (tmp_path / "tied.vkp").stat().st_size < packed_bytes + 4096
     with vkcore.load(program, check=False) as model:
         assert model.stats["device_bytes"] < packed_bytes + 100_000
@@ -84,3 +85,55 @@ def test_a_weight_stored_the_other_way_round():
     rounded = dequantized(model.weight.T).T
     program = assert_matches_elementwise(model, (torch.randn(2, 32),), reference=lambda x: x @ rounded, quantize="int4")
     assert program.report.ops["vk.linear4bit"] == 1
+
+
+def test_int8(tmp_path):
+    model = Tied()
+    reference = copy.deepcopy(model)
+    reference.head.weight.data = dequantized(model.head.weight, bits=8)
+    program = assert_matches_elementwise(model, (torch.tensor([[0, 2000, 7]]),), reference=reference, quantize="int8")
+    program.save(tmp_path / "tied.vkp")
+    assert 8.5 < (tmp_path / "tied.vkp").stat().st_size * 8 / model.head.weight.numel() < 8.7
+
+
+def language_model(width, hidden):
+    layers = nn.Embedding(16384, width), nn.Linear(width, hidden, False), nn.Linear(hidden, width, False)
+    model = nn.Sequential(*layers, nn.Linear(width, 16384, False))
+    model[3].weight = model[0].weight
+    return model
+
+
+@pytest.mark.parametrize("hidden, bits", [(19456, 5), (512, 4)], ids=["30% of the weights", "nearly all of them"])
+def test_the_head_of_a_large_vocabulary_gets_another_bit_if_the_budget_allows(hidden, bits, tmp_path):
+    model = language_model(256, hidden)
+    reference = as_quantized(model)
+    reference[0].weight.data = dequantized(model[0].weight, bits=bits)
+    program = assert_matches_eager(model, (torch.tensor([16383]),), reference=reference, quantize="int4")
+    assert bool(re.search(r"[03].weight has 5 bits", str(program.report))) == (bits == 5)
+    program.save(tmp_path / "model.vkp")
+    assert (tmp_path / "model.vkp").stat().st_size * 8 < 5.1 * sum(weight.numel() for weight in model.parameters())
+
+
+class Siblings(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(256, 8, False) for _ in range(3))
+
+    def forward(self, x):
+        return [layer(x) for layer in self.layers]
+
+
+@pytest.mark.parametrize("scale", [0.25, 0.1], ids=["float16 scales", "float32 scales"])
+def test_layers_of_one_input_share_a_format_so_that_they_can_be_merged(scale):
+    model = Siblings()
+    model.layers[1].weight.data[0, 0] = 100
+    model.layers[2].weight.data = torch.randint(-8, 8, (8, 256)) * scale
+    program = check(model, (torch.randn(2, 256),), plugins=["vk-linear4bit"])
+    formats = [node["format"] for node in program.graph.find("vk.linear4bit")]
+    assert len(formats) == 3 and len(set(formats)) == 1
+
+
+def test_the_report_names_the_weights_of_other_layers():
+    model = nn.Sequential(nn.Conv1d(2, 4, 3), nn.Linear(32, 4))
+    (note,) = vkcore.compile(model, (torch.randn(1, 2, 34),), quantize="int4").report.notes
+    assert note.startswith("Not quantized") and note.endswith(": 0.weight.")

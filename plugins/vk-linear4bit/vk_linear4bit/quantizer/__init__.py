@@ -1,0 +1,1 @@
+"""Rounds float weights to packed ones, for `quantize=` and `calibration=`."""

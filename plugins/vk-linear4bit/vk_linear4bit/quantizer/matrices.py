@@ -1,0 +1,98 @@
+"""Finds the matrices of a graph that can be quantized, chooses their bits, and puts packed weights in their place."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from vk_linear4bit.quantizer.rounding import is_in_range, usual_format
+from vk_linear4bit.quantizer.storage import in_one_format
+from vkcore.plugin import DEQUANTIZE, FLOATS, Graph, Node, PackedWeight, PassContext, Value
+
+LINEAR, EMBEDDING = "aten.linear.default", "aten.embedding.default"
+_LARGE_VOCABULARY = 16384
+_HEAD_BITS = 5
+_BUDGET = 5.05  # bits a weight over all matrices, which leaves a file's other contents room under 5.1
+
+
+@dataclass(eq=False)
+class Matrix:
+    """A float weight, and the layers that read it. There are several if it is tied."""
+
+    name: str
+    data: np.ndarray
+    bits: int
+    layers: list[Node] = field(default_factory=list)
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        """What its linear layers multiply it with."""
+        return tuple(node["input"] for node in self.layers if node.op == LINEAR)
+
+
+def find_families(graph: Graph, context: PassContext, bits: int, length: int) -> list[list[Matrix]]:
+    """The matrices to quantize, grouped by their inputs. The report is told of each layer that must stay float."""
+    found: dict[Any, Matrix] = {}  # Keyed by address, so that a tied weight is stored once.
+    for node in graph.find(LINEAR, EMBEDDING):
+        weight = node["weight"]
+        if weight.made_by(DEQUANTIZE):
+            continue
+        if reason := _unfit(weight, length):
+            context.note(f"{weight.name} stays float: {reason}.")
+            continue
+        key = weight.data.ctypes.data, weight.data.shape, weight.data.strides, weight.data.dtype
+        found.setdefault(key, Matrix(weight.name, weight.data, bits)).layers.append(node)
+    if bits < _HEAD_BITS:
+        _favor_heads(list(found.values()), length)
+    families = defaultdict(list)
+    for matrix in found.values():
+        families[matrix.inputs or matrix].append(matrix)
+    return list(families.values())
+
+
+def install(graph: Graph, context: PassContext, family: Mapping[Matrix, PackedWeight]) -> int:
+    """Makes the layers read these packed weights, and returns how many layers there are."""
+    for matrix, weight in zip(family, in_one_format(list(family.values())), strict=True):
+        value = weight.add_to(graph, matrix.name)
+        for node in matrix.layers:
+            graph.edit(node, args={"weight": value})
+        if weight.format.bits == _HEAD_BITS:
+            context.note(f"{matrix.name} has {_HEAD_BITS} bits, as the head of a large vocabulary.")
+    return sum(len(matrix.layers) for matrix in family)
+
+
+def _unfit(weight: Value, length: int) -> str | None:
+    if weight.data is None or weight.mutable:
+        return "it is not a constant"
+    if weight.dtype not in FLOATS or weight.rank != 2 or weight.data.size == 0:
+        return f"it is {weight.dtype}{list(weight.shape)}, not a float matrix"
+    if weight.data.shape[1] % length:
+        return f"its {weight.shape[1]} columns are not whole groups of {length}"
+    if not is_in_range(weight.data):
+        return "it has elements that are not finite, or too large for float16 scales"
+    return None
+
+
+def _favor_heads(matrices: list[Matrix], length: int) -> None:
+    """Gives another bit to each layer that scores a large vocabulary, if the budget allows.
+
+    No later layer averages out its errors. It is known by having as many rows as an embedding table.
+    """
+    tables = {len(matrix.data) for matrix in matrices if any(node.op == EMBEDDING for node in matrix.layers)}
+    heads = [
+        item for item in matrices if item.inputs and len(item.data) in tables and len(item.data) >= _LARGE_VOCABULARY
+    ]
+    stored = sum(_usual_size(matrix, length) for matrix in matrices)
+    stored += sum(head.data.size * (_HEAD_BITS - head.bits) for head in heads)
+    if stored <= _BUDGET * sum(matrix.data.size for matrix in matrices):
+        for head in heads:
+            head.bits = _HEAD_BITS
+
+
+def _usual_size(matrix: Matrix, length: int) -> int:
+    """In bits."""
+    rows, depth = matrix.data.shape
+    format = usual_format(depth, matrix.bits, length)
+    return 8 * rows * (format.code_bytes(depth) + format.scale_bytes(depth))

@@ -1,0 +1,38 @@
+"""The pass that gives linear and embedding layers packed weights when a model is compiled with `quantize=`."""
+
+from vk_linear4bit.quantizer.matrices import EMBEDDING, LINEAR, find_families, install
+from vk_linear4bit.quantizer.rounding import check_group_size, quantize_without_data
+from vkcore.plugin import FLOATS, Graph, PassContext, Value, VkcoreError
+
+_BITS = {"int4": 4, "int8": 8}
+
+
+def read_options(context: PassContext) -> tuple[int | None, int]:
+    """The bits of a code, or None if nothing is to be quantized, and the number of weights that share a scale."""
+    mode, group_size = context.options["quantize"], context.options["group_size"]
+    if mode is not None and not (isinstance(mode, str) and mode in ("none", *_BITS)):
+        raise VkcoreError(f"quantize must be 'int4', 'int8' or None, not {mode!r}.")
+    check_group_size(group_size)
+    return _BITS.get(mode or "none"), group_size
+
+
+def quantize_layers(graph: Graph, context: PassContext) -> int:
+    bits, length = read_options(context)
+    if bits is None:
+        return 0
+    if not graph.find(LINEAR, EMBEDDING):
+        context.note("Nothing was quantized: the graph has no linear or embedding layer.")
+    count, families = 0, find_families(graph, context, bits, length)
+    while families:  # Popping each family frees any float weights that only this graph held.
+        family = families.pop(0)
+        packed = {matrix: quantize_without_data(matrix.data, matrix.bits, length) for matrix in family}
+        count += install(graph, context, packed)
+    if names := dict.fromkeys(value.name for value in graph.values() if _is_other_weight(value)):
+        context.note(f"Not quantized, as they are read by no linear or embedding layer: {', '.join(names)}.")
+    return count
+
+
+def _is_other_weight(value: Value) -> bool:
+    """Whether it is a float constant larger than a vector, such as a convolution's, that no other note names."""
+    is_weight = value.is_constant and value.dtype in FLOATS and sum(size != 1 for size in value.shape) > 1
+    return is_weight and not any(node.op in (LINEAR, EMBEDDING) and node["weight"] is value for node in value.users)
