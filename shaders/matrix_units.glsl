@@ -12,6 +12,9 @@ CONSTANT uint MATRIX = 16;
 #define ROW_MAJOR gl_CooperativeMatrixLayoutRowMajor
 #define COLUMN_MAJOR gl_CooperativeMatrixLayoutColumnMajor
 
+// What to multiply a row's sums by, if the rows came from `call.scaled_halves` and lie `pitch` halves apart.
+float row_scale(uint64_t base, uint pitch, uint row) { return uintBitsToFloat(AT_32(base, (row + 1u) * (pitch / 2u) - 1u)); }
+
 // Elements 8i to 8i + 7 of a float tensor aligned to eight elements, as packed halves.
 uvec4 load_half8(uint64_t base, int type, uint i) {
     if (type == F16) return AT_32x4(base, i);

@@ -31,6 +31,7 @@ from vkcore.records import (
     Refusal,
     ResizeFn,
 )
+from vkcore.records.bounds import Bound
 
 __all__ = [
     "DEQUANTIZE",
@@ -39,6 +40,7 @@ __all__ = [
     "INTEGERS",
     "MAX_EPILOGUE_OPERANDS",
     "TYPE_CODES",
+    "Bound",
     "Call",
     "Decomposition",
     "Dim",

@@ -1,16 +1,15 @@
 """Chooses which float32 tensors are stored as float16 under precision="fp16".
 
 A tensor is narrowed only if every op that reads it says that it may be. So weights, matrix operands and caches become
-halves, while masks, angles and running sums, which halves would break, stay as they are.
+halves, while masks, angles and running sums, which halves would break, stay as they are. So do activations that may be
+too large.
 """
 
 from collections.abc import Callable, Collection
 
-from vkcore.program.arrays import to_torch
+from vkcore.compiler.bounds import HALF_MAX, peak_of
 from vkcore.program.graph import Graph, Node, Value, values_in
 from vkcore.records import PassContext
-
-_HALF_MAX = 65504.0
 
 
 def store_as_half(graph: Graph, context: PassContext, buffers: Collection[str]) -> None:
@@ -32,6 +31,8 @@ def store_as_half(graph: Graph, context: PassContext, buffers: Collection[str]) 
         places |= {name for name in ("norm", "epilogue") if value in values_in(getattr(node, name))}  # type: ignore[misc]
         if impl.is_view and places == {0}:
             return all(allowed[output] for output in node.outputs)
+        if node.exceeds_half and not value.is_constant:
+            return False
         # The input of a fused norm stays float32, because it may be far larger than its normalized form.
         return places <= set(impl.half_args) and not (node.norm and 0 in places)
 
@@ -61,8 +62,7 @@ def store_as_half(graph: Graph, context: PassContext, buffers: Collection[str]) 
 
 
 def _fits_half(value: Value) -> bool:
-    assert value.data is not None
-    return value.data.size == 0 or all(abs(float(end)) <= _HALF_MAX for end in to_torch(value.data).aminmax())
+    return peak_of(value) <= HALF_MAX
 
 
 def _narrow(value: Value, context: PassContext, is_view: Callable[[Node], bool]) -> None:

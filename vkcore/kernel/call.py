@@ -26,6 +26,7 @@ class Call(StandardKernels):
     used: Sequence[bool]  # whether anything reads each result
     norm: Norm | None
     epilogue: Epilogue | None
+    exceeds_half: bool = False  # True under precision="fp16" if an activation may be too large for float16
     _from_constants: Collection[int]  # the positions of the arguments that are computed from a constant alone
     _may_overwrite: Callable[[Tensor], bool]
     _outputs: dict[int, Tensor] = field(default_factory=dict)
@@ -47,11 +48,12 @@ class Call(StandardKernels):
     def may_halve(self, tensor: Tensor, position: int) -> bool:
         """Whether a kernel may compute with `tensor`, which holds argument `position`, rounded to float16.
 
-        Under precision="fp16" activations may be rounded. A constant left as float32 may be too large for that.
+        Under precision="fp16" activations may be rounded, unless `exceeds_half` is set. A constant left as float32 may
+        be too large as well.
         """
         if tensor.dtype != "float32" or not self.half or tensor.storage.holds_weight:
             return tensor.dtype == "float16"
-        return position not in self._from_constants
+        return position not in self._from_constants and not self.exceeds_half
 
     def elementwise(self, steps: formula.Steps, inputs: Sequence[Tensor], target: Tensor | None = None) -> Tensor:
         """Evaluate a formula over broadcast inputs. The default target is the output, laid out like the inputs."""

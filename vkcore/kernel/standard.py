@@ -1,4 +1,4 @@
-"""The core's own kernels, which every op may use: copies, elementwise formulas and the RMS norm."""
+"""The core's own kernels, which every op may use: copies, elementwise formulas, the RMS norm and row scaling."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from vkcore.kernel.shader import LIBRARY, Shader
 from vkcore.kernel.tensor import Tensor
 from vkcore.program.graph import Norm
 
-COPY, COPY_BYTES, ELEMENTWISE, RMS_NORM = (
-    Shader(LIBRARY, name) for name in ("copy", "copy_bytes", "elementwise", "rms_norm")
+COPY, COPY_BYTES, ELEMENTWISE, RMS_NORM, SCALE_ROWS = (
+    Shader(LIBRARY, name) for name in ("copy", "copy_bytes", "elementwise", "rms_norm", "scale_rows")
 )
 
 
@@ -62,6 +62,17 @@ class StandardKernels(Dispatcher):
             fault="this driver cannot loop over a row of {} elements; upgrade it" if is_long else "",
         )
         return y
+
+    def scaled_halves(self, x: Tensor, norm: Norm | None = None) -> Tensor:
+        """`x`, after `norm` if there is one, as halves that cannot overflow: each row is divided by a power of two.
+
+        Rows start on 16-byte boundaries. A shader undoes the division with `row_scale`, from matrix_units.glsl.
+        """
+        x, width = self.normalized(x, norm, "float32"), x.shape[-1]
+        y = self.empty((*x.shape[:-1], -(-width // 8) * 8 + 8), "float16")
+        sizes = {"width": width, "pitch": y.shape[-1]}
+        self.dispatch(SCALE_ROWS, groups=math.prod(x.shape[:-1]), reads={"x": x}, writes={"y": y}, params=sizes)
+        return y.narrow(x.rank - 1, 0, width)
 
     def _evaluate(self, steps: formula.Steps, inputs: Sequence[Tensor], target: Tensor) -> Tensor:
         order = target.order

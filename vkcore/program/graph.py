@@ -108,6 +108,7 @@ class Node:
     place: str = ""  # Where it runs: "gpu", "host" or "cpu". The partitioner sets this and the next two.
     plugin: str = ""  # The plugin that runs it.
     reason: str = ""  # Why it runs on the CPU, if it does.
+    exceeds_half: bool = False  # Under precision="fp16", an activation that it reads may be too large for float16.
 
     def __post_init__(self) -> None:
         if type(self.args) is not tuple and isinstance(self.args, Mapping):

@@ -11,6 +11,7 @@ from vkcore.kernel.formula import Expr
 from vkcore.program.dtypes import GPU_DTYPES
 from vkcore.program.graph import Node
 from vkcore.program.op_names import position_of
+from vkcore.records.bounds import BoundRule
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,11 @@ class OpImpl:
     # Marks the op as a projection of its first argument's last axis. Each of these arguments has one row for each
     # output feature, or is None. Such an op must apply `call.norm` to its first argument, and take paired epilogues.
     feature_args: Collection[Any] = ()
+    # Gives a Bound of the first result before any epilogue, from the node and a function that bounds an argument.
+    # Views and ops with a formula need none.
+    bound: BoundRule | None = None
+    # True if `build` stays fast when `call.exceeds_half` is set, by using `call.scaled_halves` on its first argument.
+    scales_rows: bool = False
 
 
 def with_positions(impl: OpImpl) -> OpImpl:

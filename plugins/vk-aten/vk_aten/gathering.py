@@ -6,7 +6,7 @@ from typing import Any
 from vk_aten.selection import Selection, has_mask
 from vk_aten.shapes import Shape, at_least_1d, require, wrap_axis
 from vk_aten.table import Table
-from vkcore.plugin import Call, Node, Tensor
+from vkcore.plugin import Bound, Call, Node, Tensor
 
 OPS = Table()
 
@@ -38,8 +38,12 @@ def _refuse_masks(node: Node) -> str | None:
     return "with a mask, the result's shape depends on data" if has_mask(node["indices"]) else None
 
 
-OPS.add("embedding", lambda *args: _rows(*args).shape, _reader(_rows), half_args=["weight"])
-OPS.add("index_select", lambda x, *args: _slices(x, *args).shape if x.rank else (), _reader(_slices))
+def _picked(node: Node, bound: Callable[[Any], Bound]) -> Bound:
+    return Bound(bound(node.source).peak)
+
+
+OPS.add("embedding", lambda *args: _rows(*args).shape, _reader(_rows), half_args=["weight"], bound=_picked)
+OPS.add("index_select", lambda x, *args: _slices(x, *args).shape if x.rank else (), _reader(_slices), bound=_picked)
 OPS.add("gather", _gathered_shape, _reader(lambda x, axis, index, _: Selection.along_axis(x, axis, index)))
 OPS.add(
     "index.Tensor",

@@ -56,6 +56,8 @@ def impls() -> Iterator[OpImpl]:
         takes_epilogue=True,
         feature_args=["weight", "bias"],
         half_args=["input", "weight"],
+        bound=lambda node, bound: bound(node["input"]).projected(node["weight"]) + bound(node["bias"]),
+        scales_rows=True,
     )
     for op, build, left in ((MM, _mm, "self"), (ADDMM, _addmm, "mat1"), (BMM, _bmm, "self")):
         yield OpImpl(op, build, dtypes=FLOATS, takes_epilogue=True, half_args=[left, "mat2"])

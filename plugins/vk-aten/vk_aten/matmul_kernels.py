@@ -27,9 +27,14 @@ def multiply(
     if rows <= call.features.tuning.matvec.most_rows and 0 < depth <= tuning.LONGEST_DOT_PRODUCT and b.strides[2] == 1:
         _multiply_vectors(call, a, b, parts)
         return
-    on_matrix_units = bool(call.features.matrix_size) and b.dtype == "float16" and call.may_halve(a, left)
-    if call.norm:
-        a = call.normalized(a, call.norm, "float16" if on_matrix_units else "float32")
+    on_matrix_units = bool(call.features.matrix_size) and b.dtype == "float16"
+    if on_matrix_units and call.exceeds_half:
+        a = call.scaled_halves(a, call.norm)
+        parts.append(Part(constants={"SCALED_ROWS": True}))
+    else:
+        on_matrix_units &= call.may_halve(a, left)
+        if call.norm:
+            a = call.normalized(a, call.norm, "float16" if on_matrix_units else "float32")
     tiling = tile(call, rows, cols, depth, batch=batch, matrix_units=on_matrix_units)
     call.dispatch(
         MATRIX if on_matrix_units else TILED,

@@ -1,7 +1,7 @@
 """Softmax and the norms. A row that fits in a workgroup's registers takes one dispatch, and a longer row several."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from vk_aten.elementwise import evaluate
 from vk_aten.reductions import Combine, moments, reduce, reduced_shape
 from vk_aten.shapes import Shape, axes_last, axis_last, power_of_two, require, same_shape
 from vk_aten.table import Table
-from vkcore.plugin import FLOATS, Call, Expr, Shader, Tensor, walk
+from vkcore.plugin import FLOATS, Bound, Call, Expr, Node, Shader, Tensor, walk
 
 OPS = Table()
 NORMALIZE = Shader(__file__, "normalize")
@@ -113,7 +113,14 @@ def _layer_norm_shapes(x: Tensor, sizes: Sequence[int], weight: Any, bias: Any, 
     return [x.shape, *[x.shape[: -len(sizes)] + (1,) * len(sizes)] * 2]
 
 
-@OPS.op("native_layer_norm", _layer_norm_shapes, dtypes=FLOATS)
+def _layer_norm_bound(node: Node, bound: Callable[[Any], Bound]) -> Bound:
+    if len(node["normalized_shape"]) != 1:
+        return Bound()
+    scaled = Bound.of_norm(node["input"], node["weight"])
+    return scaled + bound(node["bias"]) if node["bias"] else scaled
+
+
+@OPS.op("native_layer_norm", _layer_norm_shapes, dtypes=FLOATS, bound=_layer_norm_bound)
 def _layer_norm(call: Call, x: Tensor, sizes: Sequence[int], weight: Any, bias: Any, eps: float) -> None:
     _standardize(call, x, call.output(), range(x.rank - len(sizes), x.rank), (weight, bias), 1, eps)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from vk_attention import general, kernels, ops, rewrite, spelled_out
-from vkcore.plugin import OpImpl, OpSchema, Pass, Pattern, ResizeFn, hookimpl
+from vkcore.plugin import Bound, OpImpl, OpSchema, Pass, Pattern, ResizeFn, hookimpl
 
 VKCORE_API = 1
 
@@ -24,9 +24,13 @@ def vk_pass() -> Iterator[Pass]:
 def vk_op_impl() -> Iterator[OpImpl | OpSchema]:
     yield from ops.SCHEMAS
     operands = ("query", "key", "value")
-    yield OpImpl(ops.SDPA, general.build_sdpa, accepts=ops.accepts_sdpa, half_args=operands)
-    yield OpImpl(ops.ATTENTION, kernels.build_attention, accepts=ops.accepts_attention, half_args=operands)
-    yield OpImpl(ops.CACHED, kernels.build_cached, accepts=ops.accepts_attention, half_args=(*operands, *ops.CACHES))
+    for op, build, accepts, halves in (
+        (ops.SDPA, general.build_sdpa, ops.accepts_sdpa, operands),
+        (ops.ATTENTION, kernels.build_attention, ops.accepts_attention, operands),
+        (ops.CACHED, kernels.build_cached, ops.accepts_attention, (*operands, *ops.CACHES)),
+    ):
+        # The result is an average of values. A cache is taken to hold only what this op wrote to it.
+        yield OpImpl(op, build, accepts=accepts, half_args=halves, bound=lambda node, of: Bound(of(node["value"]).peak))
     yield OpImpl(ops.SPANS, kernels.build_spans)
     yield OpImpl(ops.SLOTS, kernels.build_slots)
 

@@ -6,7 +6,7 @@ from vk_fusion import chains, norms
 from vk_fusion.epilogues import fuse_epilogues
 from vk_fusion.projections import merge_projections
 from vk_fusion.rows import hoist_slices
-from vkcore.plugin import FLOATS, OpImpl, OpSchema, Pass, Pattern, ResizeFn, hookimpl
+from vkcore.plugin import FLOATS, Expr, OpImpl, OpSchema, Pass, Pattern, ResizeFn, hookimpl
 
 VKCORE_API = 1
 
@@ -29,8 +29,10 @@ def vk_pass() -> Iterator[Pass]:
 def vk_op_impl() -> Iterator[OpImpl | OpSchema]:
     yield OpSchema(chains.ELEMENTWISE, ("steps", "inputs"))
     yield OpSchema(norms.RMS_NORM, ("x", "weight", "eps"))
-    yield OpImpl(chains.ELEMENTWISE, chains.build_elementwise)
-    yield OpImpl(norms.RMS_NORM, norms.build_norm, dtypes=FLOATS)
+    yield OpImpl(
+        chains.ELEMENTWISE, chains.build_elementwise, formula=lambda node, steps, xs: Expr.from_steps(steps, xs)
+    )
+    yield OpImpl(norms.RMS_NORM, norms.build_norm, dtypes=FLOATS, bound=norms.norm_bound)
 
 
 @hookimpl

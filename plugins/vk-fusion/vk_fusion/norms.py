@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from vkcore.plugin import Call, Graph, Match, Norm, PassContext, Pattern, Tensor, Value
+from vkcore.plugin import Bound, Call, Graph, Match, Node, Norm, PassContext, Pattern, Tensor, Value
 
 RMS_NORM = "vk.rms_norm"
 _EPS = 0.00123  # In a pattern's example this matches any number.
@@ -56,6 +56,10 @@ def _check_weight(match: Match) -> str | None:
 
 def _unweighted(match: Match) -> Value:
     return match.emit(RMS_NORM, {"x": match["x"], "weight": None, "eps": match["eps"]})
+
+
+def norm_bound(node: Node, *_: Any) -> Bound:
+    return Bound.of_norm(node["x"], node["weight"])
 
 
 def build_norm(call: Call, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:

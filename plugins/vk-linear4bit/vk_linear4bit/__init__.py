@@ -45,13 +45,15 @@ def vk_op_impl() -> Iterator[OpImpl | OpSchema]:
             half_args=["input"],
             takes_epilogue=True,
             feature_args=["packed", "scales", "bias"],
+            bound=ops.linear_bound,
+            scales_rows=True,
         )
     for op in ops.EMBEDDINGS.values():
         yield OpSchema(op, ops.EMBEDDING_ARGUMENTS)
         yield OpImpl(op, kernels.build_embedding, accepts=ops.accepts_embedding, packs=_PACKS)
     # Any other use of a packed weight unpacks it on each call, so that it stays packed between calls.
     packs = {"codes": np.asarray, "scales": np.asarray}
-    yield OpImpl(DEQUANTIZE, kernels.build_matrix, accepts=ops.accepts_matrix, packs=packs)
+    yield OpImpl(DEQUANTIZE, kernels.build_matrix, accepts=ops.accepts_matrix, packs=packs, bound=ops.matrix_bound)
 
 
 @hookimpl

@@ -88,14 +88,19 @@ def build_linear(
 
 
 def _multiply_tiles(call: Call, x: Tensor, cols: int, parts: list[Part]) -> None:
-    on_matrix_units = bool(call.features.matrix_size) and call.may_halve(x, 0)
-    x = call.normalized(x, call.norm, "float16" if on_matrix_units else "float32" if call.norm else x.dtype)
+    on_matrix_units = bool(call.features.matrix_size) and (call.exceeds_half or call.may_halve(x, 0))
+    is_scaled = on_matrix_units and call.exceeds_half
+    if is_scaled:
+        x = call.scaled_halves(x, call.norm)
+    else:
+        x = call.normalized(x, call.norm, "float16" if on_matrix_units else "float32" if call.norm else x.dtype)
     tiling = tile(call, math.prod(x.shape[:-1]), cols, x.shape[-1], matrix_units=on_matrix_units)
     call.dispatch(
         MATMUL_MATRIX if on_matrix_units else MATMUL,
         groups=tiling.groups,
         workgroup=tiling.workgroup,
         reads={"x": x},
+        constants={"SCALED_ROWS": True} if is_scaled else {},
         parts=[*parts, tiling.part],
     )
 

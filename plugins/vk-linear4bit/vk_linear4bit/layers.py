@@ -4,20 +4,24 @@ from typing import Any
 
 import numpy as np
 
-from vk_linear4bit.ops import EMBEDDINGS, LINEARS
+from vk_linear4bit.ops import EMBEDDINGS, LINEARS, matrix_bound
 from vkcore.plugin import DEQUANTIZE, FLOATS, Graph, Node, PassContext, Trait, Value, WeightFormat
 
 _LINEAR, _EMBEDDING, _GATHER = "aten.linear.default", "aten.embedding.default", "aten.index_select.default"
 _MM, _ADDMM, _PERMUTE, _CAST = "aten.mm.default", "aten.addmm.default", "aten.permute.default", "aten._to_copy.default"
+_HALF_MAX = 65504
 
 
 def read_packed(graph: Graph, context: PassContext) -> int:
     _share_constants(graph)
-    count = 0
+    count, may_halve = 0, context.precision == "fp16"
     for node in graph.find(_LINEAR, _EMBEDDING, _MM, _ADDMM):
         args, weight, result = _as_layer(graph, node, context.ops_with(Trait.RESHAPE))
         matrix, columns = _packed_source(weight)
         if matrix is None or (columns is not None and node.op == _EMBEDDING):
+            continue
+        if node.op != _EMBEDDING and may_halve and matrix_bound(matrix).peak > _HALF_MAX:
+            context.note(f"{matrix.output.name} may not fit float16, so it is unpacked to float32 on each call.")
             continue
         op = (EMBEDDINGS if node.op == _EMBEDDING else LINEARS)[WeightFormat.parse(matrix["format"]).bits]
         args |= {"packed": matrix["codes"]} | {name: matrix[name] for name in ("scales", "table", "format")}

@@ -3,15 +3,17 @@
 Files of format version 1 have only the 4-bit ops, without the last two arguments. Their scales are float16.
 """
 
+from collections.abc import Callable
 from typing import Any
 
-from vkcore.plugin import FLOATS, Node, Tensor, WeightFormat
+from vkcore.plugin import FLOATS, Bound, Node, PackedWeight, Tensor, WeightFormat
 
 # There is an op for each width of code, so that a report shows how many layers have which.
 LINEARS = {bits: f"vk.linear{bits}bit" for bits in (4, 5, 6, 8)}
 EMBEDDINGS = {bits: f"vk.embedding{bits}bit" for bits in LINEARS}
 LINEAR_ARGUMENTS = ("input", "packed", "scales", "bias", "table", "format")
 EMBEDDING_ARGUMENTS = ("indices", "packed", "scales", "table", "format")
+_CHUNK = 1 << 22  # weights
 
 
 def layout(packed: Tensor, scales: Tensor, table: Tensor | None, text: Any) -> tuple[WeightFormat, int]:
@@ -43,6 +45,20 @@ def embedding_shape(
 
 def matrix_shape(packed: Tensor, scales: Tensor, table: Tensor | None, format: Any) -> tuple[int, ...]:
     return packed.shape[0], layout(packed, scales, table, format)[1]
+
+
+def linear_bound(node: Node, bound: Callable[[Any], Bound]) -> Bound:
+    arrays = (value and value.data for value in (node["packed"], node["scales"], node["table"]))
+    weight = PackedWeight(WeightFormat.parse(node["format"]), *arrays)
+    return bound(node["input"]).projected(weight) + bound(node["bias"])
+
+
+def matrix_bound(node: Node, *_: Any) -> Bound:
+    weight = PackedWeight.of_node(node)
+    if weight is None:
+        return Bound()
+    step = max(1, _CHUNK // weight.shape[1])
+    return Bound(max(float(weight.rows(slice(at, at + step)).peaks().max()) for at in range(0, weight.shape[0], step)))
 
 
 def accepts_linear(node: Node) -> str | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from vk_rope.kernel import ROPE, build_rope, rope_shape
+from vk_rope.kernel import ROPE, build_rope, rope_bound, rope_shape
 from vk_rope.rewrite import patterns, widen_partial_rotations
 from vkcore.plugin import FLOATS, OpImpl, OpSchema, Pass, Pattern, ResizeFn, Trait, hookimpl
 
@@ -22,7 +22,7 @@ def vk_pass() -> Iterator[Pass]:
 @hookimpl
 def vk_op_impl() -> Iterator[OpImpl | OpSchema]:
     yield OpSchema(ROPE, ("x", "cos", "sin", "interleaved", "rotated"), traits=[Trait.ROTARY_EMBEDDING])
-    yield OpImpl(ROPE, build_rope, dtypes=FLOATS, half_args=["x"])
+    yield OpImpl(ROPE, build_rope, dtypes=FLOATS, half_args=["x"], bound=rope_bound)
 
 
 @hookimpl

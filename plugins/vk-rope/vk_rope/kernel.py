@@ -1,6 +1,9 @@
 """The kernel of vk.rope, which turns the first `rotated` elements of x's last axis, pair by pair."""
 
-from vkcore.plugin import Call, Shader, Tensor, walk
+from collections.abc import Callable
+from typing import Any
+
+from vkcore.plugin import Bound, Call, Node, Shader, Tensor, walk
 
 ROPE = "vk.rope"
 SHADER = Shader(__file__, "rope")
@@ -10,6 +13,10 @@ def rope_shape(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, rotated: 
     if rotated % 2 or not 0 < rotated <= x.shape[-1] or not cos.shape[-1] == sin.shape[-1] in (rotated, rotated // 2):
         raise ValueError(f"tables of shape {list(cos.shape)} cannot rotate {rotated} elements of {list(x.shape)}")
     return x.shape
+
+
+def rope_bound(node: Node, bound: Callable[[Any], Bound]) -> Bound:
+    return Bound(bound(node["x"]).peak) * Bound(max(bound(node["cos"]).peak + bound(node["sin"]).peak, 1))
 
 
 def build_rope(call: Call, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, rotated: int) -> None:

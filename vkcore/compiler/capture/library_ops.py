@@ -22,6 +22,7 @@ from vkcore.compiler.capture.recipes import COMPOSITE, is_composite
 from vkcore.compiler.capture.symbolic import key_of, tensors_in
 from vkcore.program import aten
 from vkcore.program.op_names import DEQUANTIZE
+from vkcore.registry.discovery import installed
 
 
 def decompositions_for(program: ExportedProgram, kept: Collection[str]) -> Table:
@@ -42,10 +43,12 @@ def decompositions_for(program: ExportedProgram, kept: Collection[str]) -> Table
 
 
 def _library_body(op: Any) -> Callable[..., Any] | None:
-    """The op's Python kernel, if an installed library defined it. The user's own ops are opaque on purpose."""
+    """The op's Python kernel, if an installed library defined it. Users' and plugins' ops are opaque on purpose."""
     definition = torch._library.custom_ops.OPDEFS.get(op._schema.name)
     module = sys.modules.get(aten.defining_module(op) or "")
     if definition is None or not is_installed(getattr(module, "__file__", None) or ""):
+        return None
+    if any(plugin.package == getattr(module, "__name__", "").partition(".")[0] for plugin in installed().values()):
         return None
     return definition._backend_fns.get("cpu") or definition._backend_fns.get(None)
 

@@ -29,4 +29,4 @@ def signature_of(kernel: Kernel) -> tuple[Any, ...]:
     node = kernel.node
     packed = [node.args[position].shape for position in kernel.impl.packs]
     results = [(value.dtype, value.shape) for value in node.outputs]
-    return kernel.impl, node.op, described((node.args, node.norm, node.epilogue)), *packed, *results
+    return kernel.impl, node.op, node.exceeds_half, described((node.args, node.norm, node.epilogue)), *packed, *results

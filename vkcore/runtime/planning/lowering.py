@@ -225,6 +225,7 @@ class _Run:
             used=task.used,
             norm=node.norm and map_values(node.norm, resolve),
             epilogue=node.epilogue and map_values(node.epilogue, resolve),
+            exceeds_half=node.exceeds_half,
             _from_constants=task.from_constants,
             _may_overwrite=may_overwrite,
         )

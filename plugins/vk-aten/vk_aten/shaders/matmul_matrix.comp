@@ -6,6 +6,8 @@ layout(push_constant) uniform Params {
     uint a_batch; uint a_line; uint a_step; uint b_batch; uint b_line; uint b_step;
 };
 #include "epilogue.glsl"
+CONSTANT bool SCALED_ROWS = false;  // The rows of a were divided by powers of two, to fit halves.
+#define unscaled(sums, row) (SCALED_ROWS ? (sums) * row_scale(a, a_line, row) : (sums))
 #include "matmul_operands.glsl"
 
 uvec4 fetch_line(uint64_t base, int type, bool vectors, uint first, uint step, uint k) {

@@ -25,6 +25,9 @@ float with_bias(float sum, uint row, uint col) {
 
 void store_sums(uint batch, uint row, uint col, vec4 sums) {
     row += batch * rows;
+#ifdef unscaled
+    sums = unscaled(sums, row);
+#endif
     if (BIAS_TYPE != NONE && BIAS_AXES == 1u && cols % 4u == 0u) sums = vk_number(ALPHA) * sums + vk_number(BETA) * load_float4(bias, BIAS_TYPE, col / 4u);
     else [[unroll]] for (uint i = 0u; i < 4u; i++) sums[i] = with_bias(sums[i], row, col + i);
     store_results(row, col, cols, sums);

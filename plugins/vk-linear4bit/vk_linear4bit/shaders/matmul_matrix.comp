@@ -1,11 +1,14 @@
 #version 460
 #include "matrix_units.glsl"
+CONSTANT bool SCALED_ROWS = false;  // The rows of x were divided by powers of two, and each has eight more halves.
+#define X_PITCH (32u * BLOCKS + (SCALED_ROWS ? 8u : 0u))
+#define unscaled(sums, row) (SCALED_ROWS ? (sums) * row_scale(x, X_PITCH, row) : (sums))
 #include "matmul_params.glsl"
 
 #define RawB Block
 #define B_SPAN 32u
 
-uvec4 fetch_a(uint batch, uint row, uint k) { return READ_32x4(x, row * (BLOCKS * 4u) + k / 8u); }
+uvec4 fetch_a(uint batch, uint row, uint k) { return READ_32x4(x, row * (X_PITCH / 8u) + k / 8u); }
 
 Block fetch_b(uint batch, uint col, uint k) { return fetch_block(col, k / 32u); }
 
