@@ -242,8 +242,8 @@ for _format, _levels in [
     _fused = {"norm": Norm(real(64), 1e-5), "epilogue": Epilogue(GATE, (real(1),), True)}
     seed(_linear, real(5, 64), *_packed, None, *_layout, precision="fp16", **_fused)
 seed("vkcore.dequantize.default", *_packed, *_layout)
-# Files of format version 1 have these forms.
+# A format of None stands for the layout in files of format version 1.
 _packed = [Operand((12, 32), "uint8", "constant"), half(12, 2, source="constant")]
-seed("vk.embedding4bit", whole(3, 5), *_packed)
-seed("vk.linear4bit", real(3, 64), *_packed, real(12))
+seed("vk.embedding4bit", whole(3, 5), *_packed, None, None)
+seed("vk.linear4bit", real(3, 64), *_packed, real(12), None, None)
 seed("vk_llm.sample.default", real(1500), whole(4), gives=(I64,))

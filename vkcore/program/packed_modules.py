@@ -29,7 +29,7 @@ def set_packed_weight(module: Any, name: str, weight: PackedWeight, *, columns: 
         array = array.view(np.uint8) if part == "table" and array is not None else array
         module.register_buffer(f"{name}_{part}", None if array is None else to_torch(array))
     setattr(module, f"{name}_format", str(weight.format))
-    module.__class__ = _with_property(type(module), name)
+    module.__class__ = _with_property(module.__class__, name)
 
 
 @cache

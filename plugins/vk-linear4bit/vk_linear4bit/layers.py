@@ -1,6 +1,6 @@
 """The pass that makes linear and embedding layers read their packed weights directly, and not a float copy."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -76,13 +76,13 @@ def _packed_source(weight: Value | None) -> tuple[Node | None, np.ndarray | None
     weight, columns = _before_casts(weight), None
     if (gather := weight.made_by(_GATHER)) and weight.rank == 2 and gather["dim"] % 2 and gather["index"].is_constant:
         weight, columns = _before_casts(gather.source), gather["index"].data
-        if not np.array_equal(np.sort(columns, axis=None), np.arange(weight.shape[1])):  # type: ignore[call-overload]
+        if not np.array_equal(np.sort(columns, axis=None), np.arange(cast(int, weight.shape[1]))):
             return None, None
     return weight.made_by(DEQUANTIZE), columns
 
 
 def _before_casts(value: Value) -> Value:
     """A model in half precision rounds its weights. The kernels use them unrounded, which is only more exact."""
-    while (cast := value.made_by(_CAST)) and value.dtype in FLOATS and cast.source.dtype in FLOATS:
-        value = cast.source
+    while (step := value.made_by(_CAST)) and value.dtype in FLOATS and step.source.dtype in FLOATS:
+        value = step.source
     return value
