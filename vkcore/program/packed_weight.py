@@ -103,7 +103,7 @@ class PackedWeight:
             part, values = self.rows(slice(start, start + step)), result[start : start + step]
             levels.take(unpack_codes(part.codes, self.format, depth), out=values, mode="clip")
             with np.errstate(all="ignore"):
-                terms = part._terms()
+                terms = part.scales_and_offsets()
                 values = values.reshape(*terms.shape[:2], -1)
                 values *= terms[..., :1]
                 if self.format.has_offsets:
@@ -113,12 +113,12 @@ class PackedWeight:
     def peaks(self) -> np.ndarray:
         """For each run of weights that share a scale, the largest magnitude that any code would give: [rows, runs]."""
         levels = np.array([0, (1 << self.format.bits) - 1]) - self.format.zero if self.table is None else self.table
-        low, high, terms = float(np.nanmin(levels)), float(np.nanmax(levels)), self._terms()
+        low, high, terms = float(np.nanmin(levels)), float(np.nanmax(levels)), self.scales_and_offsets()
         if not self.format.has_offsets:
             return np.abs(terms[..., 0]) * max(-low, high)
         return np.abs(terms[..., 0] * ((high + low) / 2) + terms[..., 1]) + np.abs(terms[..., 0]) * ((high - low) / 2)
 
-    def _terms(self) -> np.ndarray:
+    def scales_and_offsets(self) -> np.ndarray:
         """Each run's scale, and its offset if it has one, with the factors applied: float32 [rows, runs, 1 or 2]."""
         floats, factors = _scale_parts(self.format, self.shape[1], np.ascontiguousarray(self.scales))
         if not self.format.factor_size:
