@@ -1,4 +1,4 @@
-"""Times llama.cpp's Vulkan backend on a Llama shape with random Q4_0 weights. Needs `llama-bench` and `gguf`."""
+"""Times llama.cpp's Vulkan backend on a GGUF file. Needs `llama-bench`."""
 
 import json
 import statistics
@@ -6,61 +6,7 @@ import subprocess
 from collections.abc import Collection
 from pathlib import Path
 
-import numpy as np
-from llama_shapes import Shape
-
 Work = tuple[int, int, int]
-
-
-def write_model(shape: Shape, path: Path) -> None:
-    """Every matrix, the output head too, is Q4_0: groups of 32 with one fp16 scale, 4.5 bits a weight."""
-    import gguf
-
-    rng = np.random.default_rng(0)
-    out = gguf.GGUFWriter(path, "llama")
-    out.add_context_length(8192)
-    out.add_embedding_length(shape.dim)
-    out.add_feed_forward_length(shape.hidden)
-    out.add_block_count(shape.layers)
-    out.add_head_count(shape.heads)
-    out.add_head_count_kv(shape.kv_heads)
-    out.add_layer_norm_rms_eps(1e-5)
-    out.add_rope_dimension_count(shape.dim // shape.heads)
-    out.add_vocab_size(shape.vocab)
-    out.add_tokenizer_model("none")
-
-    def matrix(name: str, rows: int, cols: int) -> None:
-        count = rows * cols // 32
-        blocks = np.frombuffer(bytearray(rng.bytes(count * 18)), np.uint8).reshape(count, 18)
-        scales = rng.choice([-0.1, 0.1], count) / cols**0.5
-        blocks[:, :2] = scales.astype(np.float16).view(np.uint8).reshape(count, 2)
-        out.add_tensor(f"{name}.weight", blocks.reshape(rows, -1), raw_dtype=gguf.GGMLQuantizationType.Q4_0)
-
-    def norm(name: str) -> None:
-        out.add_tensor(f"{name}.weight", np.ones(shape.dim, np.float32))
-
-    kv_dim = shape.dim // shape.heads * shape.kv_heads
-    matrix("token_embd", shape.vocab, shape.dim)
-    norm("output_norm")
-    if not shape.tied:
-        matrix("output", shape.vocab, shape.dim)
-    for i in range(shape.layers):
-        norm(f"blk.{i}.attn_norm")
-        norm(f"blk.{i}.ffn_norm")
-        for name, rows, cols in (
-            ("attn_q", shape.dim, shape.dim),
-            ("attn_k", kv_dim, shape.dim),
-            ("attn_v", kv_dim, shape.dim),
-            ("attn_output", shape.dim, shape.dim),
-            ("ffn_gate", shape.hidden, shape.dim),
-            ("ffn_up", shape.hidden, shape.dim),
-            ("ffn_down", shape.dim, shape.hidden),
-        ):
-            matrix(f"blk.{i}.{name}", rows, cols)
-    out.write_header_to_file()
-    out.write_kv_data_to_file()
-    out.write_tensors_to_file()
-    out.close()
 
 
 def tokens_per_second(path: Path, works: Collection[Work], rounds: int, runs: int) -> dict[Work, float]:

@@ -14,7 +14,7 @@ class Shape(NamedTuple):
 
 
 SHAPES = {
-    "tiny": Shape(128, 256, 2, 4, 2, 1024, tied=True),  # for trying the scripts on a software driver
+    "tiny": Shape(256, 512, 2, 4, 2, 1024, tied=True),  # for trying the scripts on a software driver
     "smollm2-135m": Shape(576, 1536, 30, 9, 3, 49152, tied=True),
     "llama-3.2-1b": Shape(2048, 8192, 16, 32, 8, 128256, tied=True),
     "llama-3.1-8b": Shape(4096, 14336, 32, 32, 8, 128256, tied=False),

@@ -20,7 +20,7 @@ def main() -> None:
     counts = []
     for name in names:
         prompt = np.random.default_rng(0).integers(SHAPES[name].vocab, size=512)
-        with vkcore.load(f"{folder}/{name}.vkp") as model:
+        with vkcore.load(f"{folder}/{name}-Q4_0.vkp") as model:
             decoder = Decoder(model, context=context_of(name))
             # The generation starts deep enough for attention to be split across workgroups.
             for label, ids, new in (("prefill 512", prompt, 1), ("generate 128", prompt[:100], 128)):
