@@ -50,7 +50,7 @@ def keeping_aliases(module: GraphModule, build: Callable[[GraphModule], Function
 
 
 def _with_views(module: GraphModule, shared: set[StorageWeakRef], build: Callable[[GraphModule], Function]) -> Function:
-    after = Graph()  # from the arguments and the results of the rest to the graph's own results
+    after = Graph()  # takes the views, from the arguments and the compiled results
     args, results = after.placeholder("args"), after.placeholder("results")
     inputs = module.graph.find_nodes(op="placeholder")
     computed: list[Node] = []
@@ -65,7 +65,7 @@ def _with_views(module: GraphModule, shared: set[StorageWeakRef], build: Callabl
             elif source is None:
                 copies[node] = after.call_method("__getitem__", (results, len(computed)))
                 computed.append(node)
-            elif example_of(source) is example_of(node):  # an op in place, which the rest has done
+            elif example_of(source) is example_of(node):  # the compiled part has done this in-place op
                 copies[node] = copy(source)
             else:
                 copies[node] = after.node_copy(node, copy)

@@ -125,7 +125,7 @@ class Tensor:
             raise ValueError(f"a view of shape {list(shape)} reaches past its tensor")
         if not is_empty and max((0, *strides)) <= MAX_ELEMENTS:
             return view
-        # What leads to no element may have any value, but must still fit a shader's parameters.
+        # A stride or offset that reaches no element is never used, but must still fit a shader's parameters.
         bounded = tuple(min(stride, MAX_ELEMENTS) for stride in strides)
         return Tensor(self.storage, self.dtype, shape, bounded, self.offset if is_empty else view.offset)
 

@@ -24,7 +24,7 @@ from vkcore.runtime.vulkan.commands import Commands
 from vkcore.runtime.vulkan.memory import Buffer, aligned
 from vkcore.runtime.workspace import Slot, Workspace
 
-SMALL_BYTES = 1 << 19  # a model within this has all its memory compared after every dispatch
+SMALL_BYTES = 1 << 19  # a model of at most this size has all its memory compared after every dispatch
 Span = tuple[Buffer, int, int]  # start and end
 
 
@@ -133,7 +133,7 @@ class _Run:
         return writes + [self.workspace.status] * bool(step.dispatch.fault)
 
     def compare(self, spans: list[Span], step: Step | None) -> None:
-        """Take in what `step` may write, and require everything else in `spans` to be as it was."""
+        """Accept the changes that `step` may make, and require all else in `spans` to be unchanged."""
         allowed = [(tensor, *self.locate(tensor.storage)) for tensor in (self.declared(step) if step else ())]
         for (buffer, start, end), actual in zip(spans, self.read(spans), strict=True):
             expected = self.expected[buffer][start:end]

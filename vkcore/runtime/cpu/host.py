@@ -33,7 +33,7 @@ class HostStep:
     def run(self, host: MutableMapping[Value, Any]) -> None:
         node = self.node
         try:
-            if self._is_flat:  # as nearly all are, and it is several times faster
+            if self._is_flat:  # the usual case, and much faster
                 results = self._function(*[host[arg] if type(arg) is Value else arg for arg in node.args])
             else:
                 results = self._function(*map_values(node.args, host.__getitem__))

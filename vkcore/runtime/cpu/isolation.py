@@ -74,7 +74,7 @@ def prepare() -> None:
 
 
 def run(name: str, op: Any, args: tuple[Any, ...]) -> list[Any]:
-    """As `aten.run`."""
+    """Does what `aten.run` does, in a worker process."""
     with _generator_lock if aten.is_random(op) else contextlib.nullcontext():
         taken = _take()
         reply = taken.ask((name, args, aten.Settings.for_op(op)))

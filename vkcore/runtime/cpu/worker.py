@@ -48,7 +48,7 @@ def _answer(name: str, args: tuple[Any, ...], settings: Any) -> Any:
 
 def _serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # libraries print
+    os.dup2(2, 1)  # stdout carries the replies, and libraries may print
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests,), daemon=True).start()
     import vkcore.program.aten  # noqa: F401  (it takes seconds, so it does not wait for the first op)

@@ -69,7 +69,7 @@ class Device:
         atexit.register(self._make_exit_safe, os.getpid())
 
     def submit(self, info: Any, fence: Any, results: list[int]) -> None:
-        """`results` gets an entry if, and only if, the driver was reached."""
+        """Submits work. The driver's answer is appended to `results`, even if Ctrl-C interrupts the call."""
         try:
             with self.lock:
                 if self._exiting_thread not in (None, threading.get_ident()):
@@ -112,7 +112,7 @@ class Device:
 
 
 def _skip_exit_handlers() -> None:
-    """Python still shuts down in full. Only glibc hands a handler the exit status, which `_exit` then takes."""
+    """Skips the C library's exit handlers after Python has shut down. Only glibc offers a way to do that."""
     with contextlib.suppress(AttributeError, OSError, TypeError):
         libc = ctypes.CDLL(None)
         libc.on_exit(libc._exit, None)
