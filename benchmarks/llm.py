@@ -124,6 +124,7 @@ def time_ours(variant: Variant, folder: Path, wanted: list[str]) -> list[dict[st
         decoder = Decoder(model, context=context_of(name), prepare=has_lengths)
         shared = {
             **variant._asdict(),
+            "notes": model.report.notes,
             "load s": loaded - start,
             "prepare s": time.perf_counter() - loaded,
         }
@@ -163,7 +164,10 @@ def check_logits(variant: Variant, folder: Path, rows: list[dict[str, Any]]) -> 
 
     def fill(name: str, weight: Any) -> None:
         data = source.get_submodule(name.removesuffix(".weight")).weight
-        weight.data = (dequantized(data) if variant.weights == OWN and data.ndim == 2 else data).to(device).float()
+        if variant.weights == OWN and data.ndim == 2:
+            is_head = weight is model.lm_head.weight and any(" has 5 bits" in note for note in rows[0]["notes"])
+            data = dequantized(data, bits=5 if is_head else 4)
+        weight.data = data.to(device).float()
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(fill, *zip(*model.named_parameters(), strict=True)))
