@@ -28,6 +28,7 @@ from llama_shapes import SHAPES, random_llama
 from vk_llm.decoder import Decoder
 
 import vkcore
+from vkcore.program import container
 
 ROUNDS, RUNS = 3, 7  # for both sides: the best of three rounds, each the median of seven runs
 TOLERANCE = 0.02  # of the largest logit
@@ -124,7 +125,6 @@ def time_ours(variant: Variant, folder: Path, wanted: list[str]) -> list[dict[st
         decoder = Decoder(model, context=context_of(name), prepare=has_lengths)
         shared = {
             **variant._asdict(),
-            "notes": model.report.notes,
             "load s": loaded - start,
             "prepare s": time.perf_counter() - loaded,
         }
@@ -162,10 +162,12 @@ def check_logits(variant: Variant, folder: Path, rows: list[dict[str, Any]]) -> 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     source, model = model_of(variant, folder), random_llama(SHAPES[variant.shape])
 
+    notes = container.read(variant.path(folder, ".vkp")).report.notes
+
     def fill(name: str, weight: Any) -> None:
         data = source.get_submodule(name.removesuffix(".weight")).weight
         if variant.weights == OWN and data.ndim == 2:
-            is_head = weight is model.lm_head.weight and any(" has 5 bits" in note for note in rows[0]["notes"])
+            is_head = weight is model.lm_head.weight and any(" has 5 bits" in note for note in notes)
             data = dequantized(data, bits=5 if is_head else 4)
         weight.data = data.to(device).float()
 
