@@ -39,11 +39,12 @@ def download(name: str, patterns: list[str], revision: str | None = None, in_sub
 
 
 def file_names(name: str) -> list[str]:
-    from huggingface_hub import errors, list_repo_files
+    from huggingface_hub import errors, model_info
 
     with _explaining_failure(name):
         try:
-            return list_repo_files(name)
+            # `list_repo_files` would retry for half a minute when there is no network.
+            return [file.rfilename for file in model_info(name, timeout=_TIMEOUT).siblings or ()]
         except errors.RepositoryNotFoundError:
             raise
         except Exception as error:  # the classes of a failed connection differ between versions of the client
