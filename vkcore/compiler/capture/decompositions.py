@@ -17,7 +17,9 @@ Table = dict[Any, Callable[..., Any]]
 
 def table_for(registry: Registry) -> Table:
     """PyTorch's table down to Core ATen, less the ops that plugins implement, plus what they ask for. Shared."""
-    return _table(frozenset(registry.impls), frozenset(registry.decompositions.values()))
+    # An op may be missing from this version of PyTorch, or be defined by a module that is imported only later.
+    asked = frozenset(item for item in registry.decompositions.values() if aten.lookup(item[1].op))
+    return _table(frozenset(registry.impls), asked)
 
 
 @lru_cache(maxsize=16)
@@ -33,8 +35,8 @@ def _table(kept: frozenset[str], asked: frozenset[tuple[str, Decomposition]]) ->
         table[op] = partial(_unless_integral, table[op])
     for plugin, record in asked:
         op = aten.lookup(record.op)
-        if op is None or record.op in kept:
-            continue  # this version of PyTorch has no such op, or a kernel takes it whole
+        if record.op in kept:
+            continue  # a kernel takes it whole
         function = record.function or table.get(op) or torch._decomp.decomposition_table.get(op)
         if function is None:
             raise VkcoreError(f"Plugin {plugin} asks for PyTorch's decomposition of {record.op}, which has none.")
