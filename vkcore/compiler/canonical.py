@@ -26,6 +26,7 @@ _IDENTITIES = {
     "aten.slice_scatter.default": "src",
 }
 _FOLDED_GROWTH = 1 << 16  # A node is evaluated early only if that adds at most this many elements to the program.
+_LONGEST_TABLE = 1024  # The bytes of 256 floats. A longer vector of bytes may be a matrix that is stored flat.
 
 
 def canonicalize(graph: Graph, reshapes: frozenset[str] = ATEN_RESHAPES, *, keep_codes: bool = False) -> None:
@@ -53,10 +54,13 @@ def canonicalize(graph: Graph, reshapes: frozenset[str] = ATEN_RESHAPES, *, keep
 
 def widens_codes(node: Node) -> bool:
     """Whether the node makes wider numbers from a constant matrix of bytes."""
-    return any(
-        value.is_constant and value.rank > 1 and ITEMSIZE[value.dtype] == 1 and value.dtype != "bool"
-        for value in node.inputs
-    ) and any(ITEMSIZE.get(value.dtype, 1) > 1 for value in node.outputs)
+    return any(map(_may_be_codes, node.inputs)) and any(ITEMSIZE.get(value.dtype, 1) > 1 for value in node.outputs)
+
+
+def _may_be_codes(value: Value) -> bool:
+    if value.data is None or value.mutable or ITEMSIZE[value.dtype] != 1 or value.dtype == "bool":
+        return False
+    return value.rank > 1 or value.data.size > _LONGEST_TABLE
 
 
 def _key(node: Node) -> Any:
