@@ -34,6 +34,8 @@ class _SkippingWeights(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = str(op), kwargs or {}
+        if name == "aten._grouped_mm.default" and _is_blank(args[1]):  # Its shape function refuses a blank's strides.
+            return torch.zeros(len(args[0]), args[1].shape[-1])
         reads_blank = name in (*_PRODUCTS, "aten.index_select.default") and any(map(_is_blank, tree_leaves(args)))
         if name != DEQUANTIZE and not reads_blank:
             return op(*args, **kwargs)
