@@ -27,7 +27,7 @@ def quantize(files, **fields):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"weight_block_size": (16, 32)},
+        {"weight_block_size": (4, 16)},  # Some matrices then have as many blocks as rows.
         {"weight_block_size": None},
         {"weight_block_size": (32, 32), "scale_fmt": "ue8m0"},
     ],

@@ -124,7 +124,7 @@ def in_blocks(
     *stack, rows, depth = shape
     for height, width in ((rows, depth), (1, depth), *blocks):
         expected = (*stack, -(-rows // height), -(-depth // width))
-        if grid.shape == expected or (grid.size == math.prod(expected) and expected[-1] == 1):
+        if expected in (grid.shape, grid.shape + (1,) * (len(shape) - grid.ndim)):
             spread = grid.reshape(expected) if height == 1 else grid.reshape(expected).repeat(height, -2)[..., :rows, :]
             return spread.reshape(-1, expected[-1]), np.arange(depth) // width
     raise damaged(name, f"has {list(grid.shape)} scales or zero points, which its quantization_config does not explain")
