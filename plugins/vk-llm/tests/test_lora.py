@@ -9,6 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from vk_llm.commands import generate
 from vk_llm.decoder import Decoder
 from vk_llm.export import compile_decoder
 from vk_llm.lora import apply_adapter, check_adapter
@@ -51,6 +52,7 @@ def bases(kind="qwen2", **fields):
 
 def train(base, folder, **options):
     """Saves an adapter with random weights, and returns the logits that PEFT gets when it loads that."""
+    torch.manual_seed(0)
     config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | options)
     model = peft.get_peft_model(copy.deepcopy(base), config)
     for weight in model.parameters():
@@ -127,6 +129,19 @@ def test_a_bfloat16_base_keeps_a_small_update(tmp_path):
     expected = train(copy.deepcopy(model).float(), tmp_path, lora_alpha=0.05, target_modules=["v_proj", "up_proj"])
     apply_adapter(model, tmp_path)
     assert_same(on_the_gpu(model)[0], expected)
+
+
+def test_the_command(llama, tokenizer, eager_greedy, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("VKCORE_CACHE", str(tmp_path / "cache"))
+    llama.save_pretrained(folder := tmp_path / "model")
+    tokenizer.save_pretrained(folder)
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    train(base, tmp_path / "adapter", lora_alpha=20)
+    prompt = tokenizer("Hi", return_tensors="pt").input_ids
+    tokens = peft.PeftModel.from_pretrained(base, tmp_path / "adapter").generate(prompt, max_new_tokens=6)[0, -6:]
+    assert tokens.tolist() != eager_greedy(prompt[0].tolist(), 6)[0]
+    generate(str(folder), "Hi", raw=True, max_tokens=6, lora=tmp_path / "adapter")
+    assert capsys.readouterr().out == tokenizer.decode(tokens)
 
 
 @pytest.fixture(scope="module")
