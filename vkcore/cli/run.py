@@ -24,7 +24,7 @@ def run(
 
     from vkcore.cli import tensors
     from vkcore.program import arrays, container
-    from vkcore.runtime.arguments import is_torch_tensor
+    from vkcore.program.binding import is_torch_tensor
 
     program = chosen_method(container.read(path), method)
     outputs = tensors.named_outputs(program)

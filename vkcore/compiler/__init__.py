@@ -41,7 +41,6 @@ def compile(
     takes. `metadata` is text that is kept with the program. `progress` is told the name of each stage as it begins.
     """
     from vkcore.program.contents import DEFAULT_METHOD
-    from vkcore.records import PassContext
     from vkcore.registry import selection
 
     if precision not in ("fp32", "fp16"):
@@ -71,8 +70,7 @@ def compile(
         from vkcore.program.spill import spilling
 
         examples = {DEFAULT_METHOD: Example(args, kwargs, dynamic_shapes)} if methods is None else read_methods(methods)
-        context = PassContext(precision, registry.options | options, registry)
-        pipeline = Pipeline(registry, context, progress or (lambda stage: None))
+        pipeline = Pipeline(registry, precision, registry.options | options, progress or (lambda stage: None))
         with spilling():
             program = pipeline.run(model, examples, dynamic_buffers or {})
         program.metadata = dict(metadata)

@@ -9,6 +9,7 @@ from typing import Any
 from vkcore.compiler.bounds import mark_large_operands
 from vkcore.compiler.canonical import canonicalize, widens_codes
 from vkcore.compiler.capture.tracing import trace
+from vkcore.compiler.evaluation import Evaluator
 from vkcore.compiler.importer.derived_bounds import drop_derived_bounds
 from vkcore.compiler.importer.guards import add_guards
 from vkcore.compiler.importer.importer import import_program
@@ -34,17 +35,23 @@ class Pipeline:
     """One compile. Each stage is done for all the methods before the next begins, as they share their buffers."""
 
     registry: Registry
-    context: PassContext
+    precision: str
+    options: Mapping[str, Any]
     progress: Callable[[str], object]
     rewrites: Counter[str] = field(default_factory=Counter)  # by plugin
     near_misses: dict[str, str] = field(default_factory=dict)
     advice: str = ""  # a likely cure, for the refusal of a program that needs the CPU
+
+    def __post_init__(self) -> None:
+        self.evaluator = Evaluator(self.registry)
+        self.context = PassContext(self.precision, self.options, self.registry, self.progress, self.evaluator)
 
     def run(self, model: Any, examples: Mapping[str, Example], dynamic_buffers: DynamicBuffers) -> Program:
         is_alone = len(examples) == 1
         with nullcontext() if is_alone else attributes_as_buffers(model):
             calls = {name: MethodCall(model, name, item, dynamic_buffers, is_alone) for name, item in examples.items()}
             methods, sizes = zip(*(self._capture(name, call) for name, call in calls.items()), strict=True)
+        self.evaluator.methods = methods
         graphs = [method.graph for method in methods]
         mark_shared_buffers(graphs)
         self.progress("matching patterns")

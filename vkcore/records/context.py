@@ -1,6 +1,6 @@
 """What the compiler hands to passes and patterns."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -27,12 +27,19 @@ class EnabledPlugins(Protocol):
     def ops_with(self, trait: Trait) -> frozenset[str]: ...
 
 
+Evaluate = Callable[[Graph, Collection[Value], Any, str], Iterator[tuple[Value, list[Any]]]]
+
+
 @dataclass
 class PassContext:
     precision: str
     options: Mapping[str, Any]  # Every option that a pass declares, with the value given or else its default.
     _registry: EnabledPlugins
+    _progress: Callable[[str], object]
+    _evaluate: Evaluate
     _notes: list[str] = field(default_factory=list)
+    # A pass runs once for each method. What it stores here, under its own name, lasts from one to the next.
+    memo: dict[str, Any] = field(default_factory=dict)
 
     def impl(self, node: Node) -> OpImpl | None:
         """The kernel that would run `node` on any device, or None. The node need not be in the graph yet.
@@ -54,6 +61,23 @@ class PassContext:
         """Add a line to the report."""
         if text not in self._notes:
             self._notes.append(text)
+
+    def progress(self, stage: str) -> None:
+        """Tell whoever is waiting for `compile` what a slow pass is doing."""
+        self._progress(stage)
+
+    def evaluate(
+        self, graph: Graph, values: Collection[Value], samples: Any, label: str = "samples"
+    ) -> Iterator[tuple[Value, list[Any]]]:
+        """Run the graph in PyTorch, and yield each of `values`, producers first, with its array in each sample.
+
+        `samples` lists the arguments of calls, each a tuple or a dict by name. With several methods it is a dict of
+        such lists, and nothing is yielded for a method that it leaves out. Errors call it `label`. Every call starts
+        from the buffers' first contents. The graph may be edited meanwhile, which does not change what is yielded.
+
+        Call it in the "simplify" phase, since later ones bring ops that PyTorch cannot run.
+        """
+        return self._evaluate(graph, values, samples, label)
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,12 @@ import numpy as np
 
 from vkcore.errors import VkcoreError, out_of_memory
 from vkcore.program.arrays import to_torch
+from vkcore.program.binding import bind, is_torch_tensor
 from vkcore.program.contents import CompiledMethod
 from vkcore.program.dtypes import NUMPY
 from vkcore.program.graph import Value
 from vkcore.program.report import is_cpu_op
-from vkcore.runtime.arguments import assemble, bind, check_device, check_writable, is_torch_tensor, write_back
+from vkcore.runtime.arguments import assemble, check_device, check_writable, write_back
 from vkcore.runtime.cpu.host import HostStep
 from vkcore.runtime.memory.device_tensor import DeviceTensor
 from vkcore.runtime.memory.state import State
@@ -106,7 +107,7 @@ class Method:
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], on_device: bool = False) -> Pending:
         session, graph = self._session, self._graph
-        values, given = bind(self._signature, graph.inputs, args, kwargs, session.sizes)
+        values, given = bind(self._signature, graph.inputs, args, kwargs, session.sizes, (DeviceTensor,))
         pending = Pending(self, _Host(values, session.state), given, on_device)
         if DeviceTensor in map(type, given):
             pending._has_device_tensors = True

@@ -15,6 +15,7 @@ import vkcore
 from vkcore.errors import VkcoreError
 from vkcore.hookspecs import hookimpl
 from vkcore.program.arrays import to_torch
+from vkcore.program.binding import bind
 from vkcore.program.dtypes import NUMPY
 from vkcore.program.graph import Graph, Node, Value, map_values
 from vkcore.program.program import Program
@@ -23,7 +24,7 @@ from vkcore.records import PHASES, Pass, PassContext
 from vkcore.registry import selection
 from vkcore.registry.discovery import Plugin
 from vkcore.registry.registry import Registry
-from vkcore.runtime.arguments import assemble, bind
+from vkcore.runtime.arguments import assemble
 from vkcore.runtime.cpu.host import HostStep
 from vkcore.testing.comparison import as_module, assert_same, tolerance_for
 from vkcore.testing.staleness import require_current_shaders

@@ -6,6 +6,7 @@ import numpy as np
 
 from vk_linear4bit import kernels, ops
 from vk_linear4bit.layers import read_packed
+from vk_linear4bit.quantizer.calibration import calibrate_layers
 from vk_linear4bit.quantizer.rewrite import quantize_layers
 from vk_linear4bit.quantizer.rounding import dequantized
 from vkcore.plugin import DEQUANTIZE, Decomposition, OpImpl, OpSchema, Pass, ResizeFn, Trait, hookimpl
@@ -29,7 +30,10 @@ def vk_partition_support() -> Iterator[Decomposition]:
 
 @hookimpl
 def vk_pass() -> Iterator[Pass]:
-    yield Pass("quantize", quantize_layers, options={"quantize": None, "group_size": 32})
+    options = {"quantize": None, "group_size": 32, "calibration": None}
+    # Calibrating runs the graph in PyTorch, so it comes before patterns bring in ops that only the GPU has.
+    yield Pass("calibrate", calibrate_layers, phase="simplify", after=["as-linear"], options=options)
+    yield Pass("quantize", quantize_layers, options=options)
     yield Pass("read-packed", read_packed, after=["quantize"])
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 import vkcore
 from vk_llm import guard
 from vk_llm.abilities import CONTEXT_SIZE, Abilities
+from vk_llm.calibration import checked_texts, step_calls
 from vk_llm.decoder import DEFAULT_CHUNK, check_sizes
 from vk_llm.inputs import step_inputs
 from vk_llm.sampling import GREEDY, SETTINGS_SIZE
@@ -23,7 +25,13 @@ _one_at_a_time = threading.RLock()  # compiling changes attributes of the model 
 
 
 def compile_decoder(
-    model: Any, *, context: int, chunk: int = DEFAULT_CHUNK, max_context: int | None = None, **options: Any
+    model: Any,
+    *,
+    context: int,
+    chunk: int = DEFAULT_CHUNK,
+    max_context: int | None = None,
+    calibration: Iterable[Sequence[int]] | None = None,
+    **options: Any,
 ) -> vkcore.Program:
     """A program for `Decoder`, which takes 1 to `chunk` tokens a call and remembers `context` of them.
 
@@ -32,6 +40,9 @@ def compile_decoder(
 
     With `max_context`, the program can also be loaded with other contexts up to that, as far as the model allows:
     `Abilities.read(program.metadata)` tells which.
+
+    `calibration` lists texts, each as its token ids, for `quantize=` to calibrate with. `vk_llm.calibration` can have
+    the model sample some.
     """
     check_sizes(context, chunk)
     if max_context is not None and not (isinstance(max_context, int) and max_context >= context):
@@ -43,11 +54,12 @@ def compile_decoder(
     failure = None
     with _one_at_a_time:
         probe = Probe.of(model)
+        texts = None if calibration is None else checked_texts(calibration, probe.vocabulary)
         for verdict in guard.verdicts(model, context, max_context if context >= _EXAMPLE_LENGTH else None):
             low = min(max(verdict.low, _EXAMPLE_LENGTH), context)
             abilities = Abilities(min(chunk, verdict.high), verdict.convention.pads, low, verdict.high)
             try:
-                return _compile_step(Step(model, probe, context, verdict.convention), abilities, options)
+                return _compile_step(Step(model, probe, context, verdict.convention), abilities, texts, options)
             except VkcoreError as error:
                 if low < verdict.high:
                     continue  # the next verdict has a fixed context
@@ -57,7 +69,9 @@ def compile_decoder(
     raise VkcoreError(f"{type(model).__name__} cannot be compiled with a KV cache. {failure}") from failure
 
 
-def _compile_step(step: Step, abilities: Abilities, options: dict[str, Any]) -> vkcore.Program:
+def _compile_step(
+    step: Step, abilities: Abilities, texts: list[np.ndarray] | None, options: dict[str, Any]
+) -> vkcore.Program:
     rows = _EXAMPLE_LENGTH if abilities.pads else None
     example = step_inputs(np.zeros((1, _EXAMPLE_LENGTH), np.int64), 0, GREEDY, rows)
     length = torch.export.Dim("length", min=1, max=max(abilities.chunk, _EXAMPLE_LENGTH))
@@ -66,5 +80,7 @@ def _compile_step(step: Step, abilities: Abilities, options: dict[str, Any]) -> 
     if abilities.min_context < abilities.max_context:
         context = torch.export.Dim(CONTEXT_SIZE, min=abilities.min_context, max=abilities.max_context)
         options["dynamic_buffers"] = {name: {2: context} for name, _ in step.layers.named_buffers("layers")}
+    if texts is not None:
+        options["calibration"] = list(step_calls(texts, abilities))
     with exportable(step.model):
         return vkcore.compile(step, tuple(map(torch.tensor, example)), dynamic_shapes=shapes, **options)

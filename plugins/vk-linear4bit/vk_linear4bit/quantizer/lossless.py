@@ -51,10 +51,10 @@ def _pack_rows(rows: np.ndarray, length: int, dtype: type, has_offsets: bool, to
         found.scale[left[fits]], found.offset[left[fits]] = grid.scale[fits], grid.offset[fits]
         if not len(left := left[~fits]):
             codes = as_code_rows(found.codes(runs, _BITS), rows.shape[1])
-            scales, offsets = np.array(found, dtype).reshape(2, len(rows), -1)
+            terms: np.ndarray = np.array(found, dtype).reshape(2, len(rows), -1)
             if has_offsets:
-                return PackedWeight.pack(codes, scales, bits=_BITS, offsets=offsets)
-            return PackedWeight.pack(codes, scales, bits=_BITS, zero=_ZERO)
+                return PackedWeight.pack(codes, terms[0], bits=_BITS, offsets=terms[1])
+            return PackedWeight.pack(codes, terms[0], bits=_BITS, zero=_ZERO)
     return None
 
 

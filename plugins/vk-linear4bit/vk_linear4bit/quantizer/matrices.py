@@ -1,7 +1,7 @@
 """Finds the matrices of a graph that can be quantized, chooses their bits, and puts packed weights in their place."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,14 @@ class Matrix:
     layers: list[Node] = field(default_factory=list)
 
     @property
+    def address(self) -> tuple[Any, ...]:
+        return self.data.ctypes.data, self.data.shape, self.data.strides, self.data.dtype
+
+    @property
+    def is_table(self) -> bool:
+        return any(node.op == EMBEDDING for node in self.layers)
+
+    @property
     def inputs(self) -> tuple[Value, ...]:
         """What its linear layers multiply it with."""
         return tuple(node["input"] for node in self.layers if node.op == LINEAR)
@@ -42,8 +50,8 @@ def find_families(graph: Graph, context: PassContext, bits: int, length: int) ->
         if reason := _unfit(weight, length):
             context.note(f"{weight.name} stays float: {reason}.")
             continue
-        key = weight.data.ctypes.data, weight.data.shape, weight.data.strides, weight.data.dtype
-        found.setdefault(key, Matrix(weight.name, weight.data, bits)).layers.append(node)
+        matrix = Matrix(weight.name, weight.data, bits)
+        found.setdefault(matrix.address, matrix).layers.append(node)
     if bits < _HEAD_BITS:
         _favor_heads(list(found.values()), length)
     families = defaultdict(list)
@@ -52,10 +60,14 @@ def find_families(graph: Graph, context: PassContext, bits: int, length: int) ->
     return list(families.values())
 
 
-def install(graph: Graph, context: PassContext, family: Mapping[Matrix, PackedWeight]) -> int:
-    """Makes the layers read these packed weights, and returns how many layers there are."""
-    for matrix, weight in zip(family, in_one_format(list(family.values())), strict=True):
+def install(graph: Graph, context: PassContext, family: list[Matrix], pack: Callable[[Matrix], PackedWeight]) -> int:
+    """Makes the layers read what `pack` makes of their weights, and returns how many layers there are."""
+    # A weight that several methods share is rounded once. Holding the matrix keeps its address from being reused.
+    earlier = context.memo.setdefault("quantize", {})
+    weights = [earlier[matrix.address][1] if matrix.address in earlier else pack(matrix) for matrix in family]
+    for matrix, weight in zip(family, in_one_format(weights), strict=True):
         value = weight.add_to(graph, matrix.name)
+        earlier[matrix.address] = matrix.data, value.producer and PackedWeight.of_node(value.producer)
         for node in matrix.layers:
             graph.edit(node, args={"weight": value})
         if weight.format.bits == _HEAD_BITS:
@@ -80,7 +92,7 @@ def _favor_heads(matrices: list[Matrix], length: int) -> None:
 
     No later layer averages out its errors. It is known by having as many rows as an embedding table.
     """
-    tables = {len(matrix.data) for matrix in matrices if any(node.op == EMBEDDING for node in matrix.layers)}
+    tables = {len(matrix.data) for matrix in matrices if matrix.is_table}
     heads = [
         item for item in matrices if item.inputs and len(item.data) in tables and len(item.data) >= _LARGE_VOCABULARY
     ]

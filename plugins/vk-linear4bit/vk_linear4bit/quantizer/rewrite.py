@@ -22,11 +22,10 @@ def quantize_layers(graph: Graph, context: PassContext) -> int:
         return 0
     if not graph.find(LINEAR, EMBEDDING):
         context.note("Nothing was quantized: the graph has no linear or embedding layer.")
-    count, families = 0, find_families(graph, context, bits, length)
-    while families:  # Popping each family frees any float weights that only this graph held.
-        family = families.pop(0)
-        packed = {matrix: quantize_without_data(matrix.data, matrix.bits, length) for matrix in family}
-        count += install(graph, context, packed)
+    count = sum(
+        install(graph, context, family, lambda matrix: quantize_without_data(matrix.data, matrix.bits, length))
+        for family in find_families(graph, context, bits, length)
+    )
     if names := dict.fromkeys(value.name for value in graph.values() if _is_other_weight(value)):
         context.note(f"Not quantized, as they are read by no linear or embedding layer: {', '.join(names)}.")
     return count

@@ -38,7 +38,7 @@ def in_one_format(weights: Sequence[PackedWeight]) -> Sequence[PackedWeight]:
     """The same matrices in a common format, if their codes have one width. Only then can their layers be merged."""
     if len({weight.format for weight in weights}) == 1 or len({weight.format.bits for weight in weights}) > 1:
         return weights
-    terms = [_scales_and_offsets(weight) for weight in weights]
+    terms = [scales_and_offsets(weight) for weight in weights]
     with np.errstate(over="ignore"):
         dtype = "float16" if all(np.array_equal(part, part.astype(np.float16)) for part in terms) else "float32"
     bits, length = weights[0].format.bits, weights[0].shape[1] // terms[0].shape[1]
@@ -49,6 +49,6 @@ def in_one_format(weights: Sequence[PackedWeight]) -> Sequence[PackedWeight]:
     ]
 
 
-def _scales_and_offsets(weight: PackedWeight) -> np.ndarray:
+def scales_and_offsets(weight: PackedWeight) -> np.ndarray:
     terms = weight.scales_and_offsets()
     return terms if weight.format.has_offsets else np.concatenate([terms, terms * -weight.format.zero], -1)
