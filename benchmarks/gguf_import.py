@@ -8,6 +8,7 @@ import resource
 import time
 from pathlib import Path
 
+from transformers import LlamaForCausalLM  # noqa: F401 - so that importing it is not measured
 from vk_gguf.model import GgufModel
 from vk_llm.export import compile_decoder
 

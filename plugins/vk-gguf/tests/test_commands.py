@@ -17,7 +17,7 @@ from vk_gguf import load_codec, load_model
 from vk_llm import building
 from vk_llm.cache_commands import list_models, remove
 from vk_llm.commands import Precision, Quantize, generate
-from vk_llm.file_source import source_of
+from vk_llm.file_source import FileSource, source_of
 
 from vkcore import VkcoreError
 
@@ -143,15 +143,17 @@ def test_a_split_file_is_compiled_once_and_then_starts_without_torch(run, files,
     assert json.loads(capsys.readouterr().out) == []
 
 
-def test_a_tag_fetches_only_its_files_and_then_needs_no_hub(hub, run, answer):
-    _, lines, _ = command("some/model:q4_0", "--context", "999")
-    assert "only 256 positions" in lines[-1]
+def test_a_tag_fetches_only_its_files_and_then_needs_no_hub(hub, run, answer, monkeypatch):
+    assert command("some/model:q4_0", "--precision", "fp32")[0] == answer
     assert sorted(hub.fetched) == [f"Q4_0/M-Q4_0-0000{part}-of-00003.gguf" for part in (1, 2, 3)]
     hub.shutdown()
     hub.server_close()
-    assert command("some/model:q4_0", "--precision", "fp32")[0] == answer
+    monkeypatch.setattr(FileSource, "fetch", lambda _: pytest.fail("the hub was asked"))
     again = run("some/model:q4_0", precision=Precision.fp32)
     assert again.out == answer and "Compiling" not in again.err
+    fetch = "from vk_llm.file_source import source_of; print(source_of('some/model:Q4_0').fetch().name)"
+    assert subprocess.check_output([sys.executable, "-c", fetch], text=True) == "M-Q4_0-00001-of-00003.gguf\n"
+    assert "cannot be reached" in command("some/model:Q8_0")[1][-1]
 
 
 @pytest.mark.parametrize(

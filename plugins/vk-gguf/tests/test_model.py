@@ -60,6 +60,12 @@ def test_a_stated_window_is_kept(variant, file):
     assert np.array_equal(first, unseen) and not np.allclose(first, seen)
 
 
+def test_keys_that_change_nothing_are_accepted(variant, expected, logits):
+    keys = {"*.use_parallel_residual": True, "*.expert_count": 0, "*.attention.causal": True, "*.vocab_size": 309}
+    path = variant("qwen2", keys | {"*.rope.scaling.finetuned": False, "general.license": "mit"})
+    assert_near(eager_logits(path, expected["model_case"]["qwen2"]["ids"]), logits["qwen2"], "qwen2")
+
+
 def test_gemma_3_takes_a_flag_for_each_layer(variant, expected, logits):
     keys = {"*.attention.sliding_window_pattern": [True, False], "*.rope.freq_base_swa": 50.0}
     ours = eager_logits(variant("gemma3", keys), expected["model_case"]["gemma3"]["ids"])

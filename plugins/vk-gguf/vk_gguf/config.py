@@ -20,6 +20,7 @@ _NEUTRAL = {
     Keys.LLM.EXPERT_GROUP_COUNT: 0,
     Keys.LLM.EXPERT_GROUP_USED_COUNT: 0,
     Keys.LLM.POOLING_TYPE: 0,
+    Keys.LLM.TENSOR_DATA_LAYOUT: "Meta AI original pth",
     Keys.Attention.CAUSAL: True,
     Keys.Attention.MAX_ALIBI_BIAS: 0,
     Keys.Attention.CLAMP_KQV: 0,
@@ -45,6 +46,8 @@ def config_of(header: Header, model_type: str) -> Any:
     elif model_type in ("llama", "qwen3"):
         fields["attention_bias"] = "blk.0.attn_q.bias" in header.tensors
         fields["mlp_bias"] = "blk.0.ffn_up.bias" in header.tensors
+    elif model_type == "qwen2":
+        metadata.raw(Keys.LLM.USE_PARALLEL_RESIDUAL)  # old converters set it for Qwen 1.5, which has no such thing
     metadata.refuse_unread("{arch}.")
     with failing_as(f"{metadata.name} describes a model that Transformers cannot build", CURE):
         return transformers.AutoConfig.for_model(model_type, **fields)

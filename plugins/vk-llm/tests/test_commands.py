@@ -14,7 +14,7 @@ import pytest
 import safetensors.torch
 from vk_llm import building, entries
 from vk_llm.cache_commands import list_models, remove
-from vk_llm.commands import Quantize, chat, generate
+from vk_llm.commands import Precision, Quantize, chat, generate
 from vk_llm.recipe import Recipe
 from vk_llm.source import Source, fingerprint
 
@@ -65,6 +65,10 @@ def feed(monkeypatch, data):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(data))))
 
 
+def recipe_for(folder, **options):
+    return Recipe(Source.of(folder), "none", None, trust_remote_code=False, **options)
+
+
 def edit_json(path, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
@@ -100,6 +104,26 @@ def test_int4_has_its_own_entry(run, folder):
     assert small.stat().st_size < 0.6 * large.stat().st_size
     load = "import sys, vkcore; vkcore.load(sys.argv[1]); sys.exit('ml_dtypes' in sys.modules)"  # a slow import
     subprocess.run([sys.executable, "-c", load, small], check=True)
+
+
+def test_each_precision_has_its_own_entry(run, folder, expected, monkeypatch, tmp_path, capsys):
+    run(folder)
+    monkeypatch.setenv("VKCORE_CACHE", str(shutil.copytree(os.environ["VKCORE_CACHE"], tmp_path / "cache")))
+    assert "Compiling" in run(folder, precision=Precision.fp16).err
+    for precision in (None, Precision.fp32, Precision.fp16):
+        assert "Compiling" not in run(folder, precision=precision).err
+    half, full = sorted(tmp_path.glob(f"cache/llm/{Path(folder).name}-none-*/*.vkp"))
+    assert [entries.find(recipe_for(folder, precision=x), full.name[:16]).path for x in (None, "fp16")] == [full, half]
+    list_models()
+    assert "fp16, fp32" in capsys.readouterr().out
+
+
+def test_calibration_and_an_adapters_files_are_part_of_the_key(folder, tmp_path):
+    recipes = [recipe_for(folder, **options) for options in ({}, {"calibrate": True}, {"lora": tmp_path})]
+    assert len(set(map(entries.home_of, recipes))) == 3
+    before = entries.key_of(recipes[-1], Path(folder))
+    (tmp_path / "adapter_model.safetensors").write_text("new")
+    assert entries.key_of(recipes[-1], Path(folder)) != before
 
 
 def test_another_context_compiles_and_stores_nothing(run, folder, expected):

@@ -29,9 +29,17 @@ class _Cached:
     quantize: str
     contexts: list[range]
     size: int
+    precisions: list[str]
+    calibrate: bool
+    lora: str | None
 
     def is_named(self, name: str) -> bool:
         return self.model in (name, os.path.realpath(os.path.expanduser(name)), file_name(name))
+
+    @property
+    def options(self) -> str:
+        flags = [*["--calibrate"] * self.calibrate, *([f"--lora {self.lora}"] if self.lora else [])]
+        return " ".join([", ".join(self.precisions), *flags]).strip()
 
 
 @cache.command("list")
@@ -50,13 +58,16 @@ def list_models(as_json: Annotated[bool, typer.Option("--json", help="Print JSON
                 "contexts": [[span[0], span[-1]] for span in item.contexts],
             }
             | {"bytes": item.size, "folder": str(item.folder)}
+            | {"precisions": item.precisions, "calibrate": item.calibrate, "lora": item.lora}
             for item in found
         ]
         print(json.dumps(fields, indent=2))
         return
-    rows = [(item.model, item.quantize, _contexts_text(item.contexts), decimal(item.size)) for item in found]
+    rows = [
+        (item.model, item.quantize, _contexts_text(item.contexts), decimal(item.size), item.options) for item in found
+    ]
     if rows:
-        rows.insert(0, ("model", "quantize", "contexts", "size"))
+        rows.insert(0, ("model", "quantize", "contexts", "size", "options"))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
             console.show("  ".join(map(str.ljust, row, widths)).rstrip() + "\n")
@@ -105,10 +116,13 @@ def _cached() -> list[_Cached]:
             label = json.loads((folder / entries.LABEL).read_bytes())
             model, quantize = str(label["model"]), str(label["quantize"])
         except (OSError, ValueError, LookupError, TypeError):  # older versions wrote no label
-            model, quantize, _ = folder.name.rsplit("-", 2)
-        contexts = sorted(filter(None, map(entries.contexts_of, folder.glob("*.vkp"))), key=lambda span: span.start)
+            label, (model, quantize, _) = {}, folder.name.rsplit("-", 2)
+        programs = list(folder.glob("*.vkp"))
+        contexts = sorted(set(filter(None, map(entries.contexts_of, programs))), key=lambda span: span.start)
+        precisions = sorted(set(filter(None, map(entries.precision_of, programs))))
         size = sum(path.stat().st_size for path in folder.iterdir() if path.is_file())
-        found.append(_Cached(folder, model, quantize, contexts, size))
+        extras = bool(label.get("calibrate")), label.get("lora")
+        found.append(_Cached(folder, model, quantize, contexts, size, precisions, *extras))
     return sorted(found, key=lambda item: (item.model, item.quantize))
 
 

@@ -81,6 +81,11 @@ def contexts_of(path: Path) -> range:
     return range(int(bounds[1]), int(bounds[2]) + 1) if bounds else range(0)
 
 
+def precision_of(path: Path) -> str:
+    """Read from the name of one of an entry's files. It is empty for the entries of older versions."""
+    return path.stem.partition("-")[0].partition("_")[2]
+
+
 def find(recipe: Recipe, key: str) -> Entry | None:
     """Of two entries that serve the context, the one for shorter contexts is chosen, since it may be faster."""
     for path in sorted(home_of(recipe).glob(f"{key}_*.entry"), key=lambda path: contexts_of(path).stop):
@@ -105,7 +110,7 @@ def write(recipe: Recipe, key: str, built: Built) -> Entry:
     program.save(path)
     entry = Entry(path, recipe.context or default_context, _file_digest(path), sorted(program.report.cpu_ops), codec)
     fields = {"default_context": default_context, "checksum": entry.checksum, "cpu_ops": entry.cpu_ops}
-    fields |= {"precision": precision, "default_precision": built.default_precision}
+    fields |= {"default_precision": built.default_precision}
     content = json.dumps(fields | {"codec": asdict(codec)}).encode()
     path.with_suffix(".entry").write_bytes(xxhash.xxh3_128_digest(content) + content)
     return entry
@@ -119,7 +124,7 @@ def _read(description: Path, recipe: Recipe) -> Entry | None:
     if xxhash.xxh3_128_digest(stored[_DIGEST_BYTES:]) != stored[:_DIGEST_BYTES]:
         return None
     fields = json.loads(stored[_DIGEST_BYTES:])
-    if fields["precision"] != (recipe.precision or fields["default_precision"]):
+    if precision_of(description) != (recipe.precision or fields["default_precision"]):
         return None
     context, codec = recipe.context or fields["default_context"], Codec(**fields["codec"])
     return Entry(description.with_suffix(".vkp"), context, fields["checksum"], fields["cpu_ops"], codec)

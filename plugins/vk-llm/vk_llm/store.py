@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import vkcore
@@ -55,6 +57,10 @@ def _load(entry: Entry, device: int | str | None, prompt_length: int | None) -> 
 
 def _build(recipe: Recipe) -> Entry:
     source, home = recipe.source, entries.home_of(recipe)
+    if recipe.lora:
+        with _needing_torch():
+            from vk_llm.lora import check_adapter
+        check_adapter(recipe.lora)
     location = source.fetch() if isinstance(source, FileSource) else source.fetch_description(recipe.trust_remote_code)
     try:
         # The lock comes before torch is imported, so that a process that only waits for another stays small.
@@ -72,14 +78,8 @@ def _build(recipe: Recipe) -> Entry:
 
 
 def _compile(recipe: Recipe, location: Path) -> Entry:
-    try:
+    with _needing_torch():
         from vk_llm import building
-    except (ImportError, OSError) as error:
-        raise VkcoreError(f"Compiling needs torch and Transformers: {error}. Install them.") from error
-    if recipe.lora:
-        from vk_llm.lora import check_adapter
-
-        check_adapter(recipe.lora)
     # The key is taken before the files are read. If one changes meanwhile, the next run compiles again.
     if isinstance(recipe.source, FileSource):
         key = entries.key_of(recipe, location)
@@ -89,3 +89,11 @@ def _compile(recipe: Recipe, location: Path) -> Entry:
     recipe.source.fetch_weights(location)
     key = entries.key_of(recipe, location)
     return entries.write(recipe, key, building.build(location, config, recipe))
+
+
+@contextmanager
+def _needing_torch() -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, OSError) as error:
+        raise VkcoreError(f"Compiling needs torch and Transformers: {error}. Install them.") from error
