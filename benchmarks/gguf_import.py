@@ -27,9 +27,11 @@ if __name__ == "__main__":
     parser.add_argument("--compile", action="store_true")
     args = parser.parse_args()
     size, before, start = args.file.stat().st_size, peak_bytes(), time.perf_counter()
+    cpu = time.process_time()
     module = GgufModel(args.file).load()
     seconds, growth = time.perf_counter() - start, peak_bytes() - before
-    print(f"Read {size / 1e9:.2f} GB in {seconds:.1f} s. Host memory grew by {growth / size:.2f} times the file.")
+    print(f"Read {size / 1e9:.2f} GB in {seconds:.1f} s, with {time.process_time() - cpu:.1f} s of CPU time.")
+    print(f"Host memory grew by {growth / size:.2f} times the file.")
     if args.compile:
         start = time.perf_counter()
         program = compile_decoder(module, context=CONTEXT, precision="fp16", fallback=False)

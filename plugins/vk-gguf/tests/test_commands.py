@@ -12,6 +12,7 @@ from pathlib import Path
 import gguf
 import huggingface_hub
 import pytest
+import safetensors.torch
 import torch
 from vk_gguf import load_codec, load_model
 from vk_llm import building
@@ -41,7 +42,11 @@ def run(capsys):
 
 @pytest.fixture(scope="module")
 def answer(files):
-    model, codec = load_model(files / "llama.gguf"), load_codec(files / "llama.gguf")
+    return eager_answer(load_model(files / "llama.gguf"), files)
+
+
+def eager_answer(model, files):
+    codec = load_codec(files / "llama.gguf")
     ids = torch.tensor([codec.encode_chat([{"role": "user", "content": "Hi"}])])
     text = "".join(codec.stream(model.generate(ids, max_new_tokens=6, do_sample=False)[0, -6:].tolist()))
     assert text
@@ -182,6 +187,19 @@ def test_a_file_of_halves_can_be_quantized(run, halves, tmp_path):
     assert "CPU" not in run(halves, quantize=Quantize.int4).err
     (program,) = tmp_path.glob("compiled/llm/*/*.vkp")
     assert program.stat().st_size < 0.75 * halves.stat().st_size
+
+
+def test_an_adapter_meets_rows_in_the_order_of_transformers(run, files, answer, tmp_path):
+    torch.manual_seed(0)
+    down, up, name = torch.randn(2, 64), torch.randn(64, 2), "base_model.model.model.layers.0.self_attn.q_proj"
+    weights = {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up}
+    safetensors.torch.save_file(weights, tmp_path / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": ["q_proj"]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
+    model = load_model(files / "llama.gguf")
+    model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda _, x, y: y + x[0] @ down.T @ up.T)
+    ours = run(files / "llama.gguf", precision=Precision.fp32, lora=tmp_path).out
+    assert ours == eager_answer(model, files) != answer
 
 
 def test_a_file_is_known_by_its_content_and_a_link_by_its_own_name(files, tmp_path):

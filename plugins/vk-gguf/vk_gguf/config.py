@@ -101,7 +101,7 @@ def _gemma_fields(metadata: Metadata, model_type: str, common: dict[str, Any]) -
     if is_second:
         metadata.expect(Keys.Rope.FREQ_BASE_SWA, common["rope_parameters"]["rope_theta"])
         cap = metadata.positive(Keys.LLM.ATTN_LOGIT_SOFTCAPPING, 50.0)
-        # The default attention of Transformers leaves the cap out.
+        # SDPA leaves the cap out, so the choice is not left to Transformers.
         return fields | {"attn_logit_softcapping": cap, "attn_implementation": "eager"}
     local = {"rope_type": "default", "rope_theta": metadata.positive(Keys.Rope.FREQ_BASE_SWA, DEFAULT_BASE)}
     return fields | {"rope_parameters": {"full_attention": common["rope_parameters"], "sliding_attention": local}}
