@@ -4,6 +4,7 @@ All the calls advance to one wanted value before any goes further. Only what lat
 the memory used does not grow with the depth of the model.
 """
 
+import mmap
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +24,7 @@ from vkcore.records import HostOp
 from vkcore.registry.registry import Registry
 
 _EMBEDDING = "aten.embedding.default"
+_LARGE_BYTES = 256 << 10
 
 
 @dataclass
@@ -65,6 +67,7 @@ class _Run:
             for call in self._calls:
                 for at in range(self._done, end):
                     self._run(at, call)
+                call |= {value: _off_heap(call[value]) for value in call if self._made_at.get(value, -1) >= self._done}
         self._common = {value: item for value, item in self._common.items() if self._last_use[value] >= end}
         self._done = end
 
@@ -111,6 +114,15 @@ class _Run:
         raise VkcoreError(
             f"The model cannot be run on samples, since PyTorch has no {node.op}. Disable the plugin that adds that op."
         )
+
+
+def _off_heap(item: Any) -> Any:
+    """Moves a large array to pages of its own. Left among short-lived ones, it would fragment the heap by gigabytes."""
+    if not isinstance(item, np.ndarray) or item.nbytes < _LARGE_BYTES or not item.flags.c_contiguous:
+        return item
+    copy: np.ndarray = np.ndarray(item.shape, item.dtype, mmap.mmap(-1, item.nbytes))
+    copy[...] = item
+    return copy
 
 
 def _guard(holds: bool, condition: str) -> None:

@@ -102,7 +102,7 @@ def test_a_weight_that_stays_float_is_its_own_reference(element):
 
 
 def test_threads_and_layout_do_not_change_the_result(monkeypatch):
-    weight = with_outliers("uneven columns").bfloat16()
+    weight = with_outliers("uneven columns").repeat(4, 1).bfloat16()
     expected = dequantized(weight)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     assert torch.equal(dequantized(weight.float().T.contiguous().T), expected)

@@ -39,6 +39,7 @@ def calibrate_layers(graph: Graph, context: PassContext) -> int:
             if not inputs.missing and (feedback := inputs.finish()):
                 count += install(graph, context, inputs.family, partial(_pack, length=length, feedback=feedback))
                 del feedback
+        arrays.clear()  # Both of these are large, and would otherwise be held while the next layer runs.
     return count
 
 

@@ -14,7 +14,8 @@ from vk_linear4bit.quantizer.storage import scales_and_offsets
 from vkcore.plugin import PackedWeight, to_torch
 
 _BLOCKS = (512, 32)  # columns whose errors are passed on together, as one matrix product
-_CHUNK = 1 << 24  # weights
+_CHUNK = 1 << 23  # weights
+_STRIP = 256  # rows or columns that are copied at once
 _LEAST_SHRINKAGE = 0.01  # keeps the moments far enough from singular to factor them in float32
 _SCARCITY = 2  # With this many inputs for each column, their correlations are trusted by half.
 _FLOOR = 0.01  # of the median column's power
@@ -40,8 +41,12 @@ class Feedback(NamedTuple):
         shrinkage = max(_LEAST_SHRINKAGE, _SCARCITY * len(power) / (count + _SCARCITY * len(power)))
         moments.div_(size).div_(size[:, None] / (1 - shrinkage)).fill_diagonal_(1)
         order = power.argsort(stable=True)
-        torch.index_select(moments[order], 1, order, out=moments)
-        factor = torch.linalg.cholesky(moments).mul_(size[order, None])
+        # The matrix can take most of a gigabyte, so it is reordered and factored in place.
+        for rows in moments.split(_STRIP):
+            rows.copy_(rows[:, order])
+        for columns in moments.split(_STRIP, 1):
+            columns.copy_(columns[order])
+        factor = torch.linalg.cholesky(moments.T, out=moments.T).mul_(size[order, None])
         pivots = factor.diagonal().clone()
         importance = torch.empty_like(pivots).index_copy_(0, order, (pivots / pivots.median()).square())
         return Feedback(order.numpy(), factor.div_(pivots), importance.numpy())

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_CHUNK = 1 << 17  # weights; the intermediate arrays then stay in the processor's cache
+_CHUNK = 1 << 18  # weights; the arrays stay in the processor's cache, yet threads seldom wait for the interpreter
 
 
 class Grid(NamedTuple):
