@@ -9,8 +9,16 @@ CONSTANT uint MATRIX = 16;
 #define MatrixA coopmat<float16_t, gl_ScopeSubgroup, MATRIX, MATRIX, gl_MatrixUseA>
 #define MatrixB coopmat<float16_t, gl_ScopeSubgroup, MATRIX, MATRIX, gl_MatrixUseB>
 #define MatrixSum coopmat<float, gl_ScopeSubgroup, MATRIX, MATRIX, gl_MatrixUseAccumulator>
+#define HalfSum coopmat<float16_t, gl_ScopeSubgroup, MATRIX, MATRIX, gl_MatrixUseAccumulator>
 #define ROW_MAJOR gl_CooperativeMatrixLayoutRowMajor
 #define COLUMN_MAJOR gl_CooperativeMatrixLayoutColumnMajor
+
+// The row and column of element i of this lane's eight, where `features.known_layout` is set. For a MatrixB they are
+// the column and the row. Four neighbouring lanes share two rows.
+uvec2 known_place(uint i) {
+    uint lane = gl_SubgroupInvocationID;
+    return uvec2(lane / 4u + i / 4u * 8u, lane % 4u * 2u + i % 2u + i / 2u % 2u * 8u);
+}
 
 // What to multiply a row's sums by, if the rows came from `call.scaled_halves` and lie `pitch` halves apart.
 float row_scale(uint64_t base, uint pitch, uint row) { return uintBitsToFloat(AT_32(base, (row + 1u) * (pitch / 2u) - 1u)); }

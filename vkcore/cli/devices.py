@@ -42,6 +42,7 @@ def _describe_device(device: PhysicalDevice, is_default: bool) -> dict[str, Any]
     members = ("index", "name", "kind", "api_version", "driver", "memory_bytes", "missing")
     features = dataclasses.asdict(device.visible_features())
     del features["tuning"]  # These are vkcore's choices, not facts about the device.
+    del features["known_layout"]  # Only running a shader would tell.
     return {name: getattr(device, name) for name in members} | {"default": is_default, "features": features}
 
 

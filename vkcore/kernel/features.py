@@ -19,3 +19,4 @@ class Features:
     matrix_size: int  # The side of its float16 cooperative matrices: 16, 8, or 0 if it has none.
     integer_dot: bool  # True if it has dot products of packed int8.
     tuning: Tuning = field(default_factory=Tuning, repr=False, hash=False)
+    known_layout: bool = False  # True if its matrices lie in the lanes as `known_place` in matrix_units.glsl says.

@@ -22,6 +22,17 @@ class TileShape(NamedTuple):
     subgroup_cols: int
 
 
+class AttentionShape(NamedTuple):
+    """How a workgroup computes attention on matrix units. More strips load less, and need more registers."""
+
+    widest_head: int
+    subgroups: int
+    strips: int  # Each subgroup takes this many matrices of queries.
+    keys: int  # It takes this many keys at a time.
+    v_parts: int = 1  # This many workgroups share the columns of the result. Each computes all the scores.
+    groups_per_unit: float = 0.9  # It pays only if each compute unit gets this many workgroups.
+
+
 # The subgroup size to ask for where a driver offers several. The kernels were tuned for this one.
 PREFERRED_SUBGROUP = 32
 # Guesses at the number of compute units, for drivers that do not report it.
@@ -116,6 +127,21 @@ class PackedMatvec:
 
 
 @dataclass(frozen=True)
+class FewRows:
+    """Products of a few rows with a packed matrix on matrix units, in which each weight is read once."""
+
+    fewest_rows: int = 3  # For fewer, the mat-vec is faster although it reads the weights for each row.
+    most_matrices: int = 2  # More matrices of rows than this need too many registers, and use tiles.
+    # The next two have an entry for half a matrix of rows, for one and for two. A workgroup computes two matrices of
+    # columns, which loads the input half as often, if each compute unit then still gets this many workgroups.
+    wide_groups_per_unit: tuple[float, ...] = (4, 4, 0.9)
+    # A workgroup's subgroups share the depth. There are enough to give each compute unit about this many in all.
+    subgroups_per_unit: tuple[int, ...] = (32, 24, 12)
+    fewest_subgroups: int = 4
+    most_subgroups: int = 16
+
+
+@dataclass(frozen=True)
 class Attention:
     """Attention, both for one query, as in decoding, and for many."""
 
@@ -126,19 +152,35 @@ class Attention:
     sharing_groups_per_unit: float = 1.5
     most_shared_heads: int = 4  # It cannot exceed 4, because the heads' scores are the components of a vec4.
     passes: int = 2  # A workgroup loads this many batches of 64 keys at once, to hide the wait for memory.
-    # A wider head than this needs more registers and shared memory. It gets one pass, short tiles and no matrix units.
+    # A wider head than this needs more registers and shared memory. It gets one pass and short tiles.
     wide_head: int = 128
-    # For many queries on matrix units: the subgroups of a workgroup, each of which takes one matrix of queries.
-    matrix_subgroups: int = 4
-    matrix_key_tiles: tuple[int, ...] = (64, 32)  # Keys at a time. The first that fits in shared memory is used.
-    small_matrix_key_tiles: tuple[int, ...] = (16,)  # The same for 8 x 8 matrices. More take minutes to compile.
+    # For many queries on matrix units. Of the shapes for the narrowest heads that will do, the first is used that has
+    # enough workgroups and pads the queries to at most `most_padding` times their number. Failing that the last is
+    # used. So it is where the matrices' layout is unknown, since the others would then run out of registers.
+    matrix_shapes: tuple[AttentionShape, ...] = (
+        AttentionShape(80, 4, 2, 32, groups_per_unit=3.5),
+        AttentionShape(80, 8, 1, 64),
+        AttentionShape(80, 4, 1, 32),
+        AttentionShape(128, 8, 1, 64),
+        AttentionShape(128, 4, 1, 32),
+        AttentionShape(256, 8, 1, 32),
+        AttentionShape(256, 4, 1, 32, v_parts=2),
+    )
+    most_padding: float = 1.25
+    # The same for 8 x 8 matrices. Larger shapes take minutes to compile.
+    small_matrix_shapes: tuple[AttentionShape, ...] = (
+        AttentionShape(16, 2, 2, 16),
+        AttentionShape(32, 4, 1, 16),
+        AttentionShape(64, 4, 1, 8),
+        AttentionShape(256, 4, 1, 8, v_parts=4),
+    )
     # For many queries without matrix units: the queries of a workgroup, and the keys that fit in 32 KiB at a time.
     queries: int = 32
     key_tile: int = 16
     wide_key_tile: int = 4
     # Rescaling the sums on matrix units is slow, so it is put off until the largest score has grown by this much.
     # Weights then reach e to this power, which must fit in float16.
-    rescale_margin: float = 4.0
+    rescale_margin: float = 8.0
     mask_loads_in_flight: int = 8  # While scanning a mask, a thread issues this many loads before it waits.
 
 
@@ -170,5 +212,6 @@ class Tuning:
     tiles: Tiles = Tiles()
     matvec: Matvec = Matvec()
     packed_matvec: PackedMatvec = PackedMatvec()
+    few_rows: FewRows = FewRows()
     attention: Attention = Attention()
     rows: Rows = Rows()

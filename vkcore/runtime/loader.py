@@ -14,6 +14,7 @@ from vkcore.program.graph import Node, Value
 from vkcore.program.program import Program
 from vkcore.registry import selection
 from vkcore.runtime.cpu.host import HostStep
+from vkcore.runtime.matrix_layout import features_of
 from vkcore.runtime.memory.state import State, choose_sizes
 from vkcore.runtime.method import Method, Stage
 from vkcore.runtime.planning.likeness import computed_from_constants
@@ -51,7 +52,7 @@ def open_session(program: Program, options: Options) -> tuple[Session, dict[str,
     try:
         if len(steps) < len(nodes):
             device = session.device
-            features = device.physical.visible_features()
+            features = features_of(device)
             kernels = {node: choose_kernel(node, registry, features) for node in nodes if node.place == "gpu"}
             environment = _upload(session, device, features, program, list(kernels.values()), options)
         loaded, needed = {}, set()

@@ -5,6 +5,7 @@ import torch
 from torch.export import Dim
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+from vkcore.runtime.vulkan.device import open_device
 from vkcore.testing import assert_matches_eager
 
 assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
@@ -40,6 +41,21 @@ def test_grouped_heads_under_a_mask_at_every_length(precision, heads, kv_heads, 
         atol=5e-3 if precision == "fp16" else None,
     )
     assert program.report.ops == {"vk.mask_spans": 1, "vk.attention": 1}
+
+
+@pytest.mark.parametrize("hidden", ["", "layout"])
+@pytest.mark.parametrize(("dim", "v_dim"), [(8, 8), (40, 40), (72, 24), (256, 136)])
+def test_every_shape_of_work_on_matrix_units(dim, v_dim, hidden, monkeypatch):
+    """Only a GPU whose matrices' layout is known has several shapes, and keeps the weights in registers."""
+    monkeypatch.setenv("VKCORE_HIDE_FEATURES", hidden)
+    sizes = [(2, 35), *([(130, 125), (470, 125)] if open_device(None).physical.kind != "software" else [])]
+    keys = torch.arange(150)
+    for heads, queries in sizes:
+        ends = torch.arange(queries)[:, None] + 20
+        window = (keys < ends) & (keys >= ends - 90)
+        args = (*qkv(1, heads, 2, queries, 150, dim, v_dim), window)
+        model = lambda q, k, v, mask: sdpa(3 * q, k, v, mask, enable_gqa=True)  # noqa: E731
+        assert_matches_elementwise(model, args, precision="fp16", atol=1e-2)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

@@ -194,33 +194,51 @@ def _attend_one(
     )
 
 
-def _matrix_shape(call: Call, q: Tensor) -> tuple[int, int] | None:
-    """The queries of a workgroup and the keys of a tile on matrix units, or None if no tile fits the device."""
-    tuned = call.features.tuning.attention
-    size, subgroup, dim = call.features.matrix_size, call.features.subgroup_size, q.shape[3]
-    rows = tuned.matrix_subgroups * size
-    for tile in tuned.matrix_key_tiles if size == 16 else tuned.small_matrix_key_tiles:
-        # The size of the three shared arrays of attend_matrix.comp.
-        shared = 16 * (max(2 * tile, rows) * (dim // 8 + 1) + rows * (tile // 4 + tile // 8 + 2)) + 16
-        if shared <= call.features.shared_bytes and subgroup >= size and tile // 8 >= subgroup // size:
-            return rows, tile
-    return None
+def _matrix_shape(call: Call, units: int, queries: int, dim: int, v_dim: int) -> tuning.AttentionShape | None:
+    """The shape of the work on matrix units, for `units` heads in all, or None if no shape fits the device."""
+    features, tuned, size = call.features, call.features.tuning.attention, call.features.matrix_size
+    fitting = [
+        shape
+        for shape in (tuned.matrix_shapes if size == 16 else tuned.small_matrix_shapes)
+        if max(dim, v_dim) <= shape.widest_head
+        and shape.subgroups * features.subgroup_size <= features.max_workgroup
+        and _shared_bytes(shape, size, dim, v_dim) <= features.shared_bytes
+    ]
+    narrowest = [shape for shape in fitting if shape.widest_head == fitting[0].widest_head]
+    for shape in narrowest if features.known_layout else ():
+        rows = shape.subgroups * shape.strips * size
+        blocks = -(-queries // rows)
+        fills = units * blocks * shape.v_parts >= shape.groups_per_unit * features.compute_units
+        if fills and blocks * rows <= tuned.most_padding * queries:
+            return shape
+    return narrowest[-1] if narrowest else None
+
+
+def _shared_bytes(shape: tuning.AttentionShape, size: int, dim: int, v_dim: int) -> int:
+    """The size of the shared arrays of attend_matrix.comp."""
+    line, strips = size // 8, shape.subgroups * size
+    pitches = (-(-dim // size) * line | 1) + (-(-v_dim // (shape.v_parts * size)) * line | 1)
+    tiles = max(shape.keys * pitches, strips * (2 * line + 1))
+    return 16 * (tiles + strips * ((line | 1) + shape.strips) + 2 * size * line + 1)
 
 
 def _attend_many(call: Call, q: Tensor, k: Tensor, v: Tensor, common: Part) -> None:
-    batch, heads, queries, dim = q.shape
+    (batch, heads, queries, dim), v_dim = q.shape, v.shape[3]
     size, is_half = call.features.matrix_size, all(call.may_halve(x, place) for place, x in enumerate((q, k, v)))
     tuned = call.features.tuning.attention
-    is_wide = max(dim, v.shape[3]) > tuned.wide_head
-    shape = (
-        _matrix_shape(call, q) if size and is_half and dim % size == 0 and dim == v.shape[3] and not is_wide else None
-    )
-    if shape:
-        shader, (rows, tile), alignment = ATTEND_MATRIX, shape, 8
-        workgroup = rows // size * call.features.subgroup_size
-        constants = {"MATRIX": size, "RESCALE_MARGIN": tuned.rescale_margin}
+    constants: dict[str, Any]
+    fits_matrices = size and is_half and dim % 8 == v_dim % 8 == 0
+    if fits_matrices and (shape := _matrix_shape(call, batch * heads, queries, dim, v_dim)):
+        shader, rows, tile, alignment = ATTEND_MATRIX, shape.subgroups * shape.strips * size, shape.keys, 8
+        workgroup, parts = shape.subgroups * call.features.subgroup_size, shape.v_parts
+        constants = {"MATRIX": size, "STRIPS": shape.strips, "V_PARTS": parts}
+        constants |= {
+            "RESCALE_MARGIN": tuned.rescale_margin,
+            "KNOWN_LAYOUT": call.features.known_layout,
+        }
     else:
-        shader, rows, tile, alignment = ATTEND, tuned.queries, tuned.wide_key_tile if is_wide else tuned.key_tile, 4
+        tile = tuned.wide_key_tile if max(dim, v_dim) > tuned.wide_head else tuned.key_tile
+        shader, rows, alignment, parts = ATTEND, tuned.queries, 4, 1
         workgroup, constants = 4 * rows, {"IS_LONG": k.shape[2] > tuning.LONGEST_UNCHECKED_KEYS}
     tensors = {
         name: x if x.is_aligned(1 if x.shape[3] % 4 else alignment) else call.dense(x)
@@ -233,11 +251,11 @@ def _attend_many(call: Call, q: Tensor, k: Tensor, v: Tensor, common: Part) -> N
     }
     call.dispatch(
         shader,
-        groups=batch * heads * -(-queries // rows),
+        groups=batch * heads * -(-queries // rows) * parts,
         workgroup=workgroup,
         reads=tensors,
         params={"queries": queries, **steps},
-        constants={"V_DIM": v.shape[3], "ROWS": rows, "TILE": tile, **constants},
+        constants={"V_DIM": v_dim, "ROWS": rows, "TILE": tile, **constants},
         parts=[common],
         fault="this driver cannot loop over {} keys; upgrade it" if constants.get("IS_LONG") else "",
     )

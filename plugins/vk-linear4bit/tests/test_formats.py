@@ -55,8 +55,8 @@ def test_one_row_and_many(format, has_table, precision):
     program = assert_matches_eager(
         packed(nn.Linear(DEPTH, 37), random_weight(format, has_table)),
         (torch.randn(3, DEPTH),),
-        more_args=[(torch.randn(rows, DEPTH),) for rows in (1, 9)],
-        dynamic_shapes=({0: Dim("rows", max=9)},),
+        more_args=[(torch.randn(rows, DEPTH),) for rows in (1, 7, 33)],
+        dynamic_shapes=({0: Dim("rows", max=33)},),
         precision=precision,
         elementwise=True,
     )

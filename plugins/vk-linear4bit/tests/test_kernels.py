@@ -45,6 +45,18 @@ def test_one_row_a_few_and_many(precision, hidden, depth, cols, group_size, monk
     assert program.report.ops["vk.linear4bit"] == 1
 
 
+@pytest.mark.parametrize("cols", [37, 17_000])
+def test_up_to_two_matrices_of_rows(cols):
+    """On a GPU whose matrices' layout is known, this runs the variant that fills them in registers."""
+    check(
+        nn.Linear(160, cols),
+        (torch.randn(5, 160),),
+        more_args=[(torch.randn(rows, 160),) for rows in (3, 8, 9, 16, 17, 32)],
+        dynamic_shapes=({0: Dim("rows", max=32)},),
+        precision="fp16",
+    )
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("rows", [1, 9])
 def test_narrow_graphs_and_strided_inputs(dtype, rows):

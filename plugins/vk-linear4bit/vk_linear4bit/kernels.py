@@ -1,18 +1,14 @@
 """The kernels that read packed weights. Each is one shader for every format, which it gets as constants."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
+from vk_linear4bit.matmul import multiply_matrix, uses_matrix_units
+from vk_linear4bit.matvec import BLOCK, multiply_rows
 from vk_linear4bit.ops import layout
-from vkcore.plugin import TYPE_CODES, Call, Part, Shader, Tensor, WeightFormat, tile, tuning
+from vkcore.plugin import TYPE_CODES, Call, Part, Shader, Tensor, WeightFormat, tuning
 
-MATVEC, MATVEC_DOT, MATMUL, MATMUL_MATRIX, LOOKUP = (
-    Shader(__file__, name) for name in ("matvec", "matvec_dot", "matmul", "matmul_matrix", "embedding")
-)
-_BLOCK = 32  # The shaders read this many weights of a row at once.
-# The shared memory of the mat-vec shaders, in bytes: for a block of x as integers, for each sum over it, for a block
-# as floats, and for all else but a table.
-_INTEGER_BLOCK_BYTES, _RUN_BYTES, _FLOAT_BLOCK_BYTES, _OTHER_SHARED_BYTES = 64, 8, 128, 1024
+LOOKUP = Shader(__file__, "embedding")
 
 
 def _weight_part(packed: Tensor, scales: Tensor, table: Tensor | None, format: WeightFormat, depth: int) -> Part:
@@ -24,46 +20,12 @@ def _weight_part(packed: Tensor, scales: Tensor, table: Tensor | None, format: W
         "FACTOR_SIZE": format.factor_size,
         "HAS_OFFSETS": format.has_offsets,
         "SCALE_KIND": TYPE_CODES[format.scale_dtype],
-        "BLOCKS": depth // _BLOCK,
+        "BLOCKS": depth // BLOCK,
         "CODE_BYTES": format.code_bytes(depth),
         "SCALE_BYTES": format.scale_bytes(depth),
         "GROUP_BYTES": format.group_bytes(depth),
     }
     return Part(reads={"packed": packed, "scales": scales, "table": table}, constants=constants)
-
-
-class MatvecShape(NamedTuple):
-    workgroup: int
-    lanes: int  # How many lanes share a row of the weight.
-    rows: int  # How many rows each lane works on at once.
-    unroll: int  # How many loads a lane has in flight for each row.
-    resident: int  # How many workgroups a compute unit runs at once.
-
-
-def _matvec_shape(call: Call, cols: int, blocks: int, paired: bool, bits: int) -> MatvecShape:
-    """How to share a weight of `cols` rows, each of `blocks` blocks, between threads. `tuning` explains the numbers."""
-    features, tuned, rows = call.features, call.features.tuning.packed_matvec, 2 if paired else 1
-    has_short_rows = blocks < tuned.short_blocks
-    if has_short_rows and cols >= tuned.wide_rows_per_unit * features.compute_units:
-        lanes = tuned.short_lanes
-    elif paired and cols >= tuned.occupancy * tuned.wide_rows_per_unit * features.compute_units:
-        lanes = tuned.wide_paired_lanes
-    else:
-        lanes = tuned.lanes
-    lanes = min(lanes, features.subgroup_size)
-    filling = (
-        size
-        for size in tuned.workgroups
-        if size <= features.max_workgroup and cols * lanes >= tuned.occupancy * features.compute_units * size * rows
-    )
-    workgroup = next(filling, min(tuned.workgroups))
-    if has_short_rows and lanes == tuned.short_lanes:
-        unroll = tuned.short_unroll
-    else:
-        unroll = tuned.crowded_unroll if paired and workgroup == tuned.resident_threads else tuned.unroll
-    if bits > tuned.most_unrolled_bits and workgroup == tuned.resident_threads:
-        unroll = tuned.crowded_unroll
-    return MatvecShape(workgroup, lanes, rows, min(unroll, -(-blocks // lanes)), tuned.resident_threads // workgroup)
 
 
 def build_linear(
@@ -78,58 +40,13 @@ def build_linear(
     format, depth = layout(packed, scales, table, text)
     parts = [_weight_part(packed, scales, table and call.dense(table), format, depth), call.store_with_epilogue()]
     parts.append(Part(reads={"bias": bias and call.dense(bias)}))
-    if (
-        math.prod(x.shape[:-1]) > call.features.tuning.packed_matvec.most_rows
-        or depth > tuning.LONGEST_PACKED_DOT_PRODUCT
-    ):
-        _multiply_tiles(call, x, packed.shape[0], parts)
+    tuned = call.features.tuning
+    has_few_rows = call.features.known_layout and uses_matrix_units(call, x)
+    most_rows = tuned.few_rows.fewest_rows - 1 if has_few_rows else tuned.packed_matvec.most_rows
+    if math.prod(x.shape[:-1]) > most_rows or depth > tuning.LONGEST_PACKED_DOT_PRODUCT:
+        multiply_matrix(call, x, packed.shape[0], parts)
     else:
-        _multiply_rows(call, x, packed.shape[0], format, table is not None, parts)
-
-
-def _multiply_tiles(call: Call, x: Tensor, cols: int, parts: list[Part]) -> None:
-    on_matrix_units = bool(call.features.matrix_size) and (call.exceeds_half or call.may_halve(x, 0))
-    is_scaled = on_matrix_units and call.exceeds_half
-    if is_scaled:
-        x = call.scaled_halves(x, call.norm)
-    else:
-        x = call.normalized(x, call.norm, "float16" if on_matrix_units else "float32" if call.norm else x.dtype)
-    tiling = tile(call, math.prod(x.shape[:-1]), cols, x.shape[-1], matrix_units=on_matrix_units)
-    call.dispatch(
-        MATMUL_MATRIX if on_matrix_units else MATMUL,
-        groups=tiling.groups,
-        workgroup=tiling.workgroup,
-        reads={"x": x},
-        constants={"SCALED_ROWS": True} if is_scaled else {},
-        parts=[*parts, tiling.part],
-    )
-
-
-def _multiply_rows(call: Call, x: Tensor, cols: int, format: WeightFormat, has_table: bool, parts: list[Part]) -> None:
-    features, tuned = call.features, call.features.tuning.packed_matvec
-    rows, depth, blocks = math.prod(x.shape[:-1]), x.shape[-1], x.shape[-1] // _BLOCK
-    with_dot = (call.half or x.dtype == "float16") and features.integer_dot and not has_table
-    shape = _matvec_shape(call, cols, blocks, bool(call.epilogue and call.epilogue.paired), format.bits)
-    runs = 2 if (format.factor_size or format.group_size) < _BLOCK else 1
-    block_bytes = _INTEGER_BLOCK_BYTES + runs * _RUN_BYTES if with_dot else _FLOAT_BLOCK_BYTES
-    levels, step = has_table << format.bits, shape.lanes * shape.unroll
-    room = (features.shared_bytes - _OTHER_SHARED_BYTES - 4 * levels) // block_bytes // step
-    staged = step * min(room, -(-blocks // step))
-    constants = {"LANES": shape.lanes, "ROWS": shape.rows, "UNROLL": shape.unroll, "STAGED": staged}
-    constants |= {"STAGING_LOADS": tuned.input_loads_in_flight, "NORM": call.norm is not None}
-    weight, eps = call.norm or (None, 0.0)
-    batches = -(-cols // (shape.workgroup // shape.lanes * shape.rows))
-    turns = -(-rows * batches // (shape.resident * features.compute_units))
-    turns = max(min(turns, tuned.most_turns), 1) if staged >= blocks else 1
-    call.dispatch(
-        MATVEC_DOT if with_dot else MATVEC,
-        groups=rows * -(-batches // turns),
-        workgroup=shape.workgroup,
-        reads={"x": call.dense(x), "norm_weight": weight and call.dense(weight.broadcast_to([depth]))},
-        params={"tokens": rows, "cols": cols, "turns": turns, "eps": float(eps)},
-        constants=constants | ({"TABLE_SIZE": levels} if has_table else {}),
-        parts=parts,
-    )
+        multiply_rows(call, x, packed.shape[0], format, table is not None, parts)
 
 
 def build_embedding(

@@ -82,15 +82,20 @@ class PhysicalDevice:
     heap_sizes: tuple[int, ...] = ()
 
     def visible_features(self) -> Features:
-        """Its features, less those that `$VKCORE_HIDE_FEATURES` names: "matrix", "dot"."""
-        hidden = set(os.environ.get("VKCORE_HIDE_FEATURES", "").replace(",", " ").split())
-        if unknown := hidden - {"matrix", "dot"}:
-            raise VkcoreError(f"VKCORE_HIDE_FEATURES takes matrix and dot, not {', '.join(sorted(unknown))}.")
+        """Its features, less those that the user hides."""
+        hidden = hidden_features()
         return replace(
             self.features,
             matrix_size=0 if "matrix" in hidden else self.features.matrix_size,
             integer_dot=self.features.integer_dot and "dot" not in hidden,
         )
+
+
+def hidden_features() -> set[str]:
+    hidden = set(os.environ.get("VKCORE_HIDE_FEATURES", "").replace(",", " ").split())
+    if unknown := hidden - {"matrix", "dot", "layout"}:
+        raise VkcoreError(f"VKCORE_HIDE_FEATURES takes matrix, dot and layout, not {', '.join(sorted(unknown))}.")
+    return hidden
 
 
 def refuse_after_fork() -> None:

@@ -21,7 +21,7 @@ vec4 load_quad(uint64_t x, int type, uint first, uint quad, uint width) {
 // y: dense [batch, queries, HEADS, V_DIM].
 // It reads only the keys that the mask lets some query see, and keeps a running maximum and total for the softmax.
 void main() {
-    find_queries();
+    find_queries(group_index());
     uint t = local_index(), lane = t % 4u, query = min(first_query + t / 4u, queries - 1u);
     uint row = mask_row(batch, head, query, queries);
     Span span = span_of(row, query);

@@ -15,12 +15,12 @@ CONSTANT uint TILE = 16;  // It works through the keys this many at a time.
 uint batch, head, first_query, q_base, k_base, v_base;
 shared uint first_key, end_key;
 
-void find_queries() {
+void find_queries(uint unit) {
     uint blocks = (queries + ROWS - 1u) / ROWS;
-    head = group_index() % HEADS;
+    head = unit % HEADS;
     // The last queries start first, because under a causal mask they have the most keys.
-    first_query = (blocks - 1u - group_index() / HEADS % blocks) * ROWS;
-    batch = group_index() / (HEADS * blocks);
+    first_query = (blocks - 1u - unit / HEADS % blocks) * ROWS;
+    batch = unit / (HEADS * blocks);
     q_base = batch * q_batch_step + head * q_head_step;
     k_base = batch * k_batch_step + head / GROUP * k_head_step;
     v_base = batch * v_batch_step + head / GROUP * v_head_step;

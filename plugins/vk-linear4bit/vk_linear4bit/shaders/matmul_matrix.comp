@@ -1,46 +1,10 @@
 #version 460
 #include "matrix_units.glsl"
-CONSTANT bool SCALED_ROWS = false;  // The rows of x were divided by powers of two, and each has eight more halves.
-#define X_PITCH (32u * BLOCKS + (SCALED_ROWS ? 8u : 0u))
-#define unscaled(sums, row) (SCALED_ROWS ? (sums) * row_scale(x, X_PITCH, row) : (sums))
-#include "matmul_params.glsl"
+#include "halves.glsl"
 
 #define RawB Block
 #define B_SPAN 32u
-
-uvec4 fetch_a(uint batch, uint row, uint k) { return READ_32x4(x, row * (X_PITCH / 8u) + k / 8u); }
-
 Block fetch_b(uint batch, uint col, uint k) { return fetch_block(col, k / 32u); }
-
-// Levels are divided by RANGE and scales multiplied by it. A scale is then as large as the weights are, so it loses
-// no more than they do as a half. With offsets, levels are taken from the middle code, to keep both terms small.
-const uint RANGE = 1u << (BITS - 1u), CENTRE = HAS_OFFSETS ? RANGE : ZERO;
-
-// Converts two codes that lie `shift` bits up in each half of `bits`, with no integer cast. They become the mantissa
-// of a power of two, which is then subtracted.
-uint weight_pair(uint bits, uint shift, f16vec2 terms) {
-    uint exponent = 11u - BITS - shift, mask = (2u * RANGE - 1u) * 0x10001u << shift;
-    float16_t base = float16_t(float(1u << exponent) + float(CENTRE) / float(RANGE));
-    precise f16vec2 levels = unpackFloat2x16(bits & mask | (15u + exponent) * 0x4000400u) - base;
-    return packFloat2x16(HAS_OFFSETS ? fma(levels, terms.xx, terms.yy) : levels * terms.x);
-}
-
-uvec4 unpack_b(Block raw, uint eighth) {
-    if (HAS_TABLE) {
-        vec4 low, high;
-        unpack_weights(raw, eighth, low, high);
-        return uvec4(packHalf2x16(low.xy), packHalf2x16(low.zw), packHalf2x16(high.xy), packHalf2x16(high.zw));
-    }
-    vec2 exact = terms_of(raw, eighth / 2u);
-    exact = vec2(exact.x * float(RANGE), HAS_OFFSETS ? exact.y + exact.x * (float(CENTRE) - float(ZERO)) : 0.0);
-    f16vec2 terms = unpackFloat2x16(packHalf2x16(exact));
-    // Nibbles are converted where they lie, which saves two shifts.
-    uvec2 quads = BITS == 4u ? uvec2(raw.first[eighth]) : quads_of(raw, eighth);
-    const uint ODD = BITS == 4u ? 4u : 0u;
-    return uvec4(
-        weight_pair(quads.x, 0u, terms), weight_pair(quads.y, ODD, terms),
-        weight_pair(quads.x >> 8, 0u, terms), weight_pair(quads.y >> 8, ODD, terms));
-}
 #include "tiles_matrix.glsl"
 
 // x: dense halves [rows, depth]; packed, scales and table: w, of [cols, depth]; bias: [cols] or none.

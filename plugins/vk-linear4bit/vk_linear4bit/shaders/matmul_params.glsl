@@ -1,6 +1,9 @@
-// The parameters and the store that matmul.comp and matmul_matrix.comp share.
+// The parameters and the store that the products of many rows share.
+#ifndef SIZE_PARAMS
+#define SIZE_PARAMS TILE_PARAMS
+#endif
 layout(push_constant) uniform Params {
-    VK_HEADER; TILE_PARAMS; EPILOGUE_PARAMS;
+    VK_HEADER; SIZE_PARAMS; EPILOGUE_PARAMS;
     uint64_t x; uint64_t packed; uint64_t scales; uint64_t table; uint64_t bias;
 };
 #include "epilogue.glsl"
