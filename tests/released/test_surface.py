@@ -18,9 +18,10 @@ from vkcore import cli
 from vkcore.kernel.glsl import LIBRARY
 
 LISTING = Path(__file__).with_name("surface.json")
-MODULES = ["vkcore", "vkcore.plugin", "vkcore.testing", "vk_linear4bit"]
+MODULES = ["vkcore", "vkcore.plugin", "vkcore.testing", "vk_linear4bit", "vk_gguf"]
 OTHER_NAMES = ["vk_llm.decoder.ContextFull", "vk_llm.decoder.Decoder", "vk_llm.export.compile_decoder"]
 OTHER_NAMES += ["vk_llm.sampling.GREEDY", "vk_llm.sampling.Sampling", "vkcore.program.report.Report"]
+OTHER_NAMES += ["vk_llm.abilities.Abilities", "vk_llm.lora.apply_adapter", "vk_llm.skeleton.Skeleton"]
 # Only vkcore makes these, so their constructors are no part of the surface.
 HANDED_OUT = {"Call", "Departure", "Match", "Model", "PassContext", "Program", "Report"}
 

@@ -178,8 +178,8 @@ def test_only_float_files_are_quantized(options_of, files, halves, capsys):
     assert options_of(files / "llama.gguf") == (None, "fp16")
     assert options_of(files / "llama.gguf", quantize=Quantize.int4, calibrate=True) == (None, "fp16")
     assert "already quantized" in capsys.readouterr().err
-    assert options_of(halves) == (None, "fp32")
-    assert options_of(halves, precision=Precision.fp16) == (None, "fp16")
+    assert options_of(halves) == (None, "fp16")
+    assert options_of(halves, precision=Precision.fp32) == (None, "fp32")
     assert options_of(halves, quantize=Quantize.int8) == ("int8", "fp16")
 
 

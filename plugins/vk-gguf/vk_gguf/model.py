@@ -42,6 +42,7 @@ class GgufModel:
                 rates /= divisors
         kinds = {tensor.kind for tensor in self._weights.values()}
         self.is_quantized = not kinds <= tensors.FLOATS.keys()
+        self.precision = "fp32" if {kind.name for kind in kinds} == {"F32"} else "fp16"
         self.notes = []
         if widened := sorted(kind.name for kind in kinds if kind in WIDENED):
             self.notes.append(

@@ -83,7 +83,7 @@ def build(folder: Path, config: Any, recipe: Recipe) -> Built:
             if reader and (folder / "generation_config.json").exists():
                 model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
         codec = codec_of(tokenizer, model.generation_config.eos_token_id)
-        return _compile(model, codec, reader is not None, recipe, begin)
+        return _compile(model, codec, reader is not None, "fp16" if reader else "fp32", recipe, begin)
 
 
 def build_stored(stored: StoredModel, recipe: Recipe) -> Built:
@@ -99,7 +99,7 @@ def build_stored(stored: StoredModel, recipe: Recipe) -> Built:
     ):
         model = stored.load(advance)
     with console.stages(_COMPILING) as begin:
-        return _compile(model, codec, stored.is_quantized, recipe, begin)
+        return _compile(model, codec, stored.is_quantized, stored.precision, recipe, begin)
 
 
 def _load_floats(folder: Path, config: Any, recipe: Recipe) -> Any:
@@ -119,13 +119,15 @@ def _load_floats(folder: Path, config: Any, recipe: Recipe) -> Any:
     return model
 
 
-def _compile(model: Any, codec: Codec, is_quantized: bool, recipe: Recipe, begin: Callable[[str], None]) -> Built:
+def _compile(
+    model: Any, codec: Codec, is_quantized: bool, own_precision: str, recipe: Recipe, begin: Callable[[str], None]
+) -> Built:
     if recipe.lora:
         from vk_llm.lora import apply_adapter
 
         begin("applying the adapter")
         apply_adapter(model, recipe.lora)
-    default_precision = "fp16" if is_quantized or recipe.quantize != "none" else "fp32"
+    default_precision = own_precision if recipe.quantize == "none" else "fp16"
     precision, longest = recipe.precision or default_precision, _positions(model.config)
     options: dict[str, Any] = {"precision": precision, "max_context": longest, "progress": begin}
     if recipe.quantize != "none" and is_quantized:

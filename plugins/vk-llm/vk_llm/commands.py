@@ -41,7 +41,7 @@ Model = Annotated[
 Quantization = Annotated[Quantize, typer.Option(help="Store float weights in 4 or 8 bits.")]
 Activations = Annotated[
     Precision | None,
-    typer.Option(help="The type of activations and the KV cache.  [default: fp16 with quantized weights, else fp32]"),
+    typer.Option(help="The type of activations and the KV cache.  [default: fp32; fp16 if quantized or 16-bit GGUF]"),
 ]
 Calibrate = Annotated[
     bool, typer.Option("--calibrate", help="Quantize more accurately, and slowly, on text that the model writes.")

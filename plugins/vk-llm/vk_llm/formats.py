@@ -20,6 +20,7 @@ class StoredModel(Protocol):
 
     config: Any  # of Transformers
     is_quantized: bool
+    precision: str  # the default, under which the weights take no more memory than in the file
     notes: list[str]  # for the user
 
     def codec(self) -> Codec: ...
