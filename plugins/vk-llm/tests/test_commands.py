@@ -94,6 +94,11 @@ def test_seed(run, folder):
     assert first == again != other
 
 
+def test_calibrate_samples_text_and_shows_its_progress(run, folder):
+    result = run(folder, quantize=Quantize.int4, calibrate=True)
+    assert result.out.strip() and "sampling text" in result.err and "calibrating, 0%" in result.err
+
+
 @pytest.mark.slow
 def test_int4_has_its_own_entry(run, folder):
     run(folder)
