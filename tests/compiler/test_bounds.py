@@ -11,7 +11,7 @@ from vk_llm.export import compile_decoder
 
 import vkcore
 from vkcore.compiler.bounds import Bounds
-from vkcore.plugin import Bound, PackedWeight, Value
+from vkcore.plugin import Bound, PackedWeight, Value, set_packed_weight
 from vkcore.records import PassContext
 from vkcore.registry.selection import for_compile
 from vkcore.testing import assert_matches_eager, assert_same
@@ -110,3 +110,13 @@ def test_no_result_passes_its_bound(disable):
     peaks = [Bounds(context)(value).peak for value in graph.outputs]
     for x in (torch.eye(8), -torch.eye(8), torch.eye(8)[:1].expand(8, 8), torch.randn(8, 8) ** 5):
         assert all(y.abs().max() <= peak < np.inf for y, peak in zip(block(x), peaks, strict=True))
+
+
+@pytest.mark.parametrize("has_norm", [False, True])
+def test_a_packed_weight_beyond_the_range_of_halves(has_norm):
+    rng = np.random.default_rng(0)
+    codes, scales = rng.integers(16, size=(9, 32), dtype=np.uint8), np.full((9, 1), 1e5, np.float32)
+    layer = nn.Linear(32, 9, bias=False)
+    set_packed_weight(layer, "weight", PackedWeight.pack(codes, scales, bits=4, zero=8))
+    model = nn.Sequential(nn.LayerNorm(32), layer) if has_norm else layer
+    assert "may not fit float16" in str(assert_matches_eager(model, (torch.randn(40, 32),), precision="fp16").report)

@@ -76,21 +76,26 @@ def peak_of(value: Value) -> float:
     return math.inf if any(map(math.isnan, ends)) else max(ends)
 
 
-def mark_large_operands(graph: Graph, context: PassContext) -> None:
+def mark_large_operands(graph: Graph, context: PassContext) -> set[Value]:
     """Sets `exceeds_half` on each node that would round an activation which may be too large for float16.
 
-    Where nothing is known of an activation, that is done only for ops that can then still be fast.
+    Where nothing is known of an activation, that is done only for ops that can then still be fast. Returns the values
+    that must stay float32 for these nodes.
     """
-    bounds = Bounds(context)
+    bounds, wide = Bounds(context), set()
     for node in graph.nodes:
         if not (impl := context.impl(node)):
             continue
         operands = [node.args[at] for at in impl.half_args if isinstance(at, int)]
-        for value in operands + list(node.epilogue.operands if node.epilogue and "epilogue" in impl.half_args else ()):
-            if isinstance(value, Value) and value.dtype == "float32" and value.data is None:
-                peak = bounds.of_argument(node, value).peak
-                node.exceeds_half |= HALF_MAX < peak < math.inf or (
-                    not peak <= HALF_MAX and impl.scales_rows and value is node.source
-                )
-        if node.exceeds_half and not impl.scales_rows:
+        operands += node.epilogue.operands if node.epilogue and "epilogue" in impl.half_args else ()
+        operands = [x for x in operands if isinstance(x, Value) and x.dtype == "float32" and not x.is_constant]
+        peaks = {value: bounds.of_argument(node, value).peak for value in operands}
+        large = {value for value, peak in peaks.items() if HALF_MAX < peak < math.inf}
+        if impl.scales_rows and node.source in peaks and (large or not peaks[node.source] <= HALF_MAX):
+            large.add(node.source)
+        elif large and not impl.scales_rows:
+            large = set(operands)  # Any of them may receive the large elements, as a cache does.
             context.note(f"{node.op} computes in float32 where the weights let its operands exceed float16's range.")
+        node.exceeds_half = bool(large)
+        wide |= large
+    return wide

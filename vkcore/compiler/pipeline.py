@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from vkcore.compiler.bounds import mark_large_operands
 from vkcore.compiler.canonical import canonicalize, widens_codes
 from vkcore.compiler.capture.tracing import trace
 from vkcore.compiler.evaluation import Evaluator
@@ -63,8 +62,6 @@ class Pipeline:
             self._run_passes("rewrite", graph)
             self._run_passes("fuse", graph)
         if self.context.precision == "fp16":
-            for graph in graphs:
-                mark_large_operands(graph, self.context)
             store_as_half_everywhere(graphs, self.context)
         self.progress("partitioning")
         for graph in graphs:

@@ -12,11 +12,11 @@ from vkcore.program.graph import Graph, Node, Value, values_in
 from vkcore.records import PassContext
 
 
-def store_as_half(graph: Graph, context: PassContext, buffers: Collection[str]) -> None:
-    """`buffers` names the mutable buffers that may be stored as halves."""
+def store_as_half(graph: Graph, context: PassContext, buffers: Collection[str], large: set[Value]) -> None:
+    """`buffers` names the mutable buffers that may be stored as halves. The values in `large` may not be."""
     nodes = graph.nodes
     impls = {node: context.impl(node) for node in nodes}
-    kept = set(graph.outputs)  # These must stay float32. The next values of float32 buffers join them below.
+    kept = {*graph.outputs, *large}  # These must stay float32, as must the next values of float32 buffers.
     allowed: dict[Value, bool] = {}
 
     def is_view(node: Node) -> bool:
@@ -31,8 +31,6 @@ def store_as_half(graph: Graph, context: PassContext, buffers: Collection[str]) 
         places |= {name for name in ("norm", "epilogue") if value in values_in(getattr(node, name))}  # type: ignore[misc]
         if impl.is_view and places == {0}:
             return all(allowed[output] for output in node.outputs)
-        if node.exceeds_half and not value.is_constant:
-            return False
         # The input of a fused norm stays float32, because it may be far larger than its normalized form.
         return places <= set(impl.half_args) and not (node.norm and 0 in places)
 

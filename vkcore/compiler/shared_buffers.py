@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from vkcore.compiler.bounds import mark_large_operands
 from vkcore.compiler.precision import store_as_half
 from vkcore.errors import VkcoreError
 from vkcore.program.arrays import place_of
@@ -38,9 +39,10 @@ def store_as_half_everywhere(graphs: Sequence[Graph], context: PassContext) -> N
     dtypes = {value: value.dtype for graph in graphs for value in graph.values()}
     buffers = [value for value in dtypes if value.mutable]
     names = {buffer.name for buffer in buffers if buffer.users}
+    large = {value for graph in graphs for value in mark_large_operands(graph, context)}
     while True:
         for graph in graphs:
-            store_as_half(graph, context, names)
+            store_as_half(graph, context, names, large)
         wide = {buffer.name for buffer in buffers if buffer.dtype == "float32"}
         if not any(buffer.name in wide and buffer.dtype != "float32" for buffer in buffers):
             return
