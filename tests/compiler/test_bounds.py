@@ -105,7 +105,7 @@ def test_no_result_passes_its_bound(disable):
             gate = nn.functional.silu(self.layer(x)) * x / 0.5
             return x, gate, self.layer(x.T), self.layer(gate.relu() - 3), x.clamp(min=9), torch.where(x > 0, x, gate)
 
-    block, context = Block(), PassContext("fp32", {}, for_compile(None, ()))
+    block, context = Block(), PassContext("fp32", {}, for_compile(None, ()), print, None)
     graph = vkcore.compile(block, (torch.randn(8, 8),), disable=["vk-prepack", *disable]).graph
     peaks = [Bounds(context)(value).peak for value in graph.outputs]
     for x in (torch.eye(8), -torch.eye(8), torch.eye(8)[:1].expand(8, 8), torch.randn(8, 8) ** 5):
