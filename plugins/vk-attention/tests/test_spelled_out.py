@@ -3,7 +3,7 @@ import functools
 import pytest
 import torch
 
-from vkcore.testing import assert_matches_eager
+from vkcore.testing import assert_fires, assert_matches_eager
 
 assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
 
@@ -50,3 +50,12 @@ def test_attention_spelled_out_over_no_keys_gives_zeros():
 )
 def test_lookalikes_are_left_alone(model):
     assert "vk.attention" not in assert_matches_elementwise(model, qkv(2, 3, 3, 8, 8, 8)).report.ops
+
+
+def test_a_mask_that_is_added_before_the_division():
+    def model(q, k, v, mask):
+        return ((q @ k.transpose(-1, -2) + mask) / 4).softmax(-1) @ v
+
+    mask = 3 * torch.randn(1, 1, 7, 7)
+    mask[..., 5:] = torch.finfo(torch.float32).min
+    assert_fires("vk-attention", model, (*(torch.randn(2, 3, 7, 16) for _ in "qkv"), mask), times=1)

@@ -33,10 +33,16 @@ def _capped(q: Any, k: Any, v: Any, factor: float, cap: float, cap_again: float,
     return _attend(q, k, v, mask, lambda scores: (scores * factor / cap).tanh() * cap_again)
 
 
+def _divided_after_mask(q: Any, k: Any, v: Any, divisor: float, mask: Any) -> Any:
+    return _attend(q, k, v, None, lambda scores: (scores + mask) / divisor)
+
+
 def patterns() -> Iterator[Pattern]:
     forms = [(_plain, []), (_multiplied, [_SCALE]), (_divided, [_SCALE]), (_capped, [_SCALE, _CAP, _CAP_AGAIN])]
     for (function, numbers), mask in product(forms, ([], [_MASK])):
         yield Pattern("spelled-out", function, [_HEADS] * 3 + numbers + mask, _replace, check=_check)  # type: ignore[arg-type]
+    example = [_HEADS, _HEADS, _HEADS, _SCALE, _MASK]
+    yield Pattern("spelled-out", _divided_after_mask, example, _replace_dividing_mask, check=_check)
 
 
 def _check(match: Match) -> str | None:
@@ -53,9 +59,14 @@ def _check(match: Match) -> str | None:
     return None
 
 
-def _replace(match: Match) -> Value:
+def _replace_dividing_mask(match: Match) -> Value:
+    mask = match["mask"]
+    return _replace(match, match.graph.add("aten.div.Tensor", {"self": mask, "other": match["divisor"]}, mask.like()))
+
+
+def _replace(match: Match, mask: Value | None = None) -> Value:
     given = match.arguments
-    mask = given.get("mask")
+    mask = mask or given.get("mask")
     spans = mask and match.graph.add(SPANS, {"mask": mask}, Value("int32", (*mask.shape[:-1], 4)))
     scoring = Scoring(given.get("factor", 1.0) / given.get("divisor", 1.0), given.get("cap", 0.0), zero_if_hidden=False)
     operands = {"query": given["q"], "key": given["k"], "value": given["v"]}
