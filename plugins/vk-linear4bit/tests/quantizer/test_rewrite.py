@@ -1,6 +1,7 @@
 import copy
-import functools
 import re
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,22 +11,9 @@ from vk_linear4bit import dequantized
 import vkcore
 from vkcore.testing import assert_matches_eager, module_of
 
-assert_matches_elementwise = functools.partial(assert_matches_eager, elementwise=True)
-
-
-def as_quantized(model, group_size=32):
-    reference = copy.deepcopy(model)
-    for weight in reference.parameters():
-        if weight.ndim == 2 and weight.shape[1] % group_size == 0:
-            weight.data = dequantized(weight, group_size).to(weight.dtype)
-    return reference
-
-
-def check(model, args, group_size=32, **options):
-    reference = as_quantized(model, group_size)
-    return assert_matches_elementwise(
-        model, args, reference=reference, quantize="int4", group_size=group_size, **options
-    )
+helpers = runpy.run_path(str(Path(__file__).parents[1] / "quantized_reference.py"))
+as_quantized, check = helpers["as_quantized"], helpers["check"]
+assert_matches_elementwise = helpers["assert_matches_elementwise"]
 
 
 class Tied(nn.Module):
