@@ -2,7 +2,7 @@
 
 python benchmarks/compile_cost.py [MODEL] [--calibrate]
 
-MODEL is a hub name, a folder, or one of the shapes in llama_shapes.py, which gets random weights. Afterwards the same
+MODEL is a hub name, a folder, or one of the shapes in decoder_shapes.py, which gets random weights. Afterwards the same
 module is exported with nothing but `torch.export.export`, to show what compiling costs beside that.
 With --calibrate the model first samples text, and is then quantized with that as its calibration.
 """
@@ -11,6 +11,7 @@ import argparse
 import resource
 import tempfile
 import time
+from functools import cache
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -34,14 +35,16 @@ class Stopwatch:
 
 
 def load_model(name: str) -> Any:
-    from llama_shapes import SHAPES, random_llama
+    import torch
+    from decoder_shapes import SHAPES, float_model, float_pool
     from transformers import AutoModelForCausalLM
 
     if name not in SHAPES:
         return AutoModelForCausalLM.from_pretrained(name, dtype="auto").eval()
-    model = random_llama(SHAPES[name])
+    pool = cache(lambda cols: torch.from_numpy(float_pool(cols)).bfloat16())
+    model = float_model(SHAPES[name], lambda _, cols: pool(cols))
     for weight in model.parameters():
-        weight.data = weight.data.clone()  # as in a checkpoint, each weight takes memory of its own
+        weight.data = weight.data.bfloat16()
     return model
 
 

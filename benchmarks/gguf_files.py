@@ -1,16 +1,16 @@
-"""Writes a Llama shape as a GGUF file with random weights, for vkcore and llama.cpp to run alike. Needs `gguf`."""
+"""Writes a shape as a GGUF file with random weights, for vkcore and llama.cpp to run alike. Needs `gguf`."""
 
 from functools import cache
 from pathlib import Path
 
+import gguf
 import numpy as np
-from llama_shapes import Shape
+from decoder_shapes import EPS, POOL_ROWS, POSITIONS, SPREAD, Shape, empty_model, gains, generator, picked_rows
 
 KINDS = ("Q4_0", "Q4_K_M", "Q8_0")
 # For each type: where a block's float16 factors lie, and their sizes, which give random blocks a spread of about 1.
 _FACTORS = {"Q4_0": {0: 1 / 4.6}, "Q8_0": {0: 1 / 74}, "Q4_K": {0: 1 / 257, 2: 7.5 / 257}, "Q6_K": {208: 1 / 1370}}
-_SPREAD = 0.5  # of a projection's results, for inputs with a spread of 1
-_POOL = 131_071  # blocks
+_ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen3": gguf.MODEL_ARCH.QWEN3, "gemma3_text": gguf.MODEL_ARCH.GEMMA3}
 
 
 def fits(shape: Shape, kind: str) -> bool:
@@ -18,70 +18,65 @@ def fits(shape: Shape, kind: str) -> bool:
     return kind != "Q4_K_M" or shape.dim % 256 == shape.hidden % 256 == 0
 
 
-def type_of(shape: Shape, kind: str, name: str, layer: int = 0) -> str:
+def type_of(shape: Shape, kind: str, name: str) -> str:
     """Q4_K_M mixes types as llama-quantize does. In the other kinds every matrix has the one type, the head too."""
     if kind != "Q4_K_M":
         return kind
-    eighth = shape.layers // 8
-    gets_more = layer < eighth or layer >= 7 * shape.layers // 8 or (layer - eighth) % 3 == 2
-    is_head = name == ("token_embd" if shape.tied else "output")
-    return "Q6_K" if is_head or (gets_more and name in ("attn_v", "ffn_down")) else "Q4_K"
+    if ".v_proj." in name or ".down_proj." in name:
+        layer, eighth = int(name.split(".")[2]), shape.layers // 8
+        gets_more = layer < eighth or layer >= 7 * shape.layers // 8 or (layer - eighth) % 3 == 2
+    else:
+        gets_more = shape.is_head(name)
+    return "Q6_K" if gets_more else "Q4_K"
+
+
+@cache
+def stored_pool(stored: str, cols: int) -> np.ndarray:
+    """Rows of random blocks, as bytes."""
+    weights, length = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[stored]]
+    rng, count = generator(f"{stored} {cols}"), POOL_ROWS * cols // weights
+    blocks, signs = rng.integers(256, size=(count, length), dtype=np.uint8), rng.choice([-1, 1], (count, 1))
+    for at, factor in _FACTORS[stored].items():
+        blocks[:, at : at + 2] = (signs * factor * SPREAD / cols**0.5).astype(np.float16).view(np.uint8)
+    return blocks.reshape(POOL_ROWS, -1)
+
+
+@cache
+def widened_pool(stored: str, cols: int) -> np.ndarray:
+    """The floats that those rows stand for, according to llama.cpp's own package."""
+    return gguf.quants.dequantize(stored_pool(stored, cols), gguf.GGMLQuantizationType[stored])
 
 
 def write_model(shape: Shape, kind: str, path: Path) -> None:
-    import gguf
-
-    rng = np.random.default_rng(0)
-    out = gguf.GGUFWriter(path, "llama")
-    out.add_context_length(8192)
+    architecture, model = _ARCHITECTURES[shape.model_type], empty_model(shape)
+    out = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
+    out.add_context_length(POSITIONS)
     out.add_embedding_length(shape.dim)
     out.add_feed_forward_length(shape.hidden)
     out.add_block_count(shape.layers)
     out.add_head_count(shape.heads)
     out.add_head_count_kv(shape.kv_heads)
-    out.add_layer_norm_rms_eps(1e-5)
-    out.add_rope_dimension_count(shape.dim // shape.heads)
+    out.add_key_length(shape.head_size)
+    out.add_value_length(shape.head_size)
+    out.add_layer_norm_rms_eps(EPS)
+    out.add_rope_dimension_count(shape.head_size)
+    rope = model.config.rope_parameters
+    out.add_rope_freq_base(rope.get("full_attention", rope)["rope_theta"])
     out.add_vocab_size(shape.vocab)
     out.add_tokenizer_model("none")
-
-    @cache
-    def pool(name: str, cols: int) -> np.ndarray:
-        """Random blocks. The matrices are overlapping windows on them, so that writing needs little memory."""
-        weights, length = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
-        blocks, signs = rng.integers(256, size=(_POOL, length), dtype=np.uint8), rng.choice([-1, 1], (_POOL, 1))
-        for at, factor in _FACTORS[name].items():
-            blocks[:, at : at + 2] = (signs * factor * _SPREAD / cols**0.5).astype(np.float16).view(np.uint8)
-        most_rows = max(shape.vocab, shape.hidden) if cols == shape.dim else shape.dim
-        return np.tile(blocks, (most_rows * cols // weights // _POOL + 2, 1))
-
-    def matrix(name: str, rows: int, cols: int, layer: int | None = None) -> None:
-        stored = gguf.GGMLQuantizationType[type_of(shape, kind, name, layer or 0)]
-        count = rows * cols // gguf.GGML_QUANT_SIZES[stored][0]
-        blocks = pool(stored.name, cols)[rng.integers(_POOL) :][:count]
-        prefix = "" if layer is None else f"blk.{layer}."
-        out.add_tensor(f"{prefix}{name}.weight", blocks.reshape(rows, -1), raw_dtype=stored)
-
-    def norm(name: str) -> None:
-        out.add_tensor(f"{name}.weight", np.ones(shape.dim, np.float32))
-
-    kv_dim = shape.dim // shape.heads * shape.kv_heads
-    matrix("token_embd", shape.vocab, shape.dim)
-    norm("output_norm")
-    if not shape.tied:
-        matrix("output", shape.vocab, shape.dim)
-    for layer in range(shape.layers):
-        norm(f"blk.{layer}.attn_norm")
-        norm(f"blk.{layer}.ffn_norm")
-        for name, rows, cols in (
-            ("attn_q", shape.dim, shape.dim),
-            ("attn_k", kv_dim, shape.dim),
-            ("attn_v", kv_dim, shape.dim),
-            ("attn_output", shape.dim, shape.dim),
-            ("ffn_gate", shape.hidden, shape.dim),
-            ("ffn_up", shape.hidden, shape.dim),
-            ("ffn_down", shape.dim, shape.hidden),
-        ):
-            matrix(name, rows, cols, layer)
+    if shape.window:
+        out.add_sliding_window(shape.window)
+    names = gguf.TensorNameMap(architecture, shape.layers)
+    for name, weight in model.named_parameters():
+        stored_name = names.get_name(name, try_suffixes=[".weight"])
+        if weight.ndim == 1:
+            out.add_tensor(stored_name, gains(name, len(weight)))
+            continue
+        stored, rows = type_of(shape, kind, name), picked_rows(name, len(weight))
+        if shape.model_type == "llama" and (".q_proj." in name or ".k_proj." in name):
+            rows = rows.reshape(-1, 2, shape.head_size // 2).swapaxes(1, 2).reshape(-1)  # Rows that rotate together.
+        blocks = stored_pool(stored, weight.shape[1])[rows]
+        out.add_tensor(stored_name, blocks, raw_dtype=gguf.GGMLQuantizationType[stored])
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()

@@ -10,7 +10,6 @@ from vk_llm.decoder import Decoder
 
 LABEL = "new lengths"
 COUNT, SHORTEST, LONGEST = 50, 5, 2000
-REPEATS = 3  # a seen length's time is the median of this many further prompts
 CHECKED = 6  # the logits of this many prompts are checked, from the shortest to the longest
 
 

@@ -6,8 +6,8 @@ python benchmarks/repeatability.py FOLDER SHAPE ...     after `llm.py SHAPE ... 
 import sys
 
 import numpy as np
-from llama_shapes import SHAPES
-from llm import context_of
+from decoder_shapes import SHAPES
+from llm_programs import CONTEXT
 from vk_llm.decoder import Decoder
 
 import vkcore
@@ -21,7 +21,7 @@ def main() -> None:
     for name in names:
         prompt = np.random.default_rng(0).integers(SHAPES[name].vocab, size=512)
         with vkcore.load(f"{folder}/{name}-Q4_0.vkp") as model:
-            decoder = Decoder(model, context=context_of(name))
+            decoder = Decoder(model, context=CONTEXT)
             # The generation starts deep enough for attention to be split across workgroups.
             for label, ids, new in (("prefill 512", prompt, 1), ("generate 128", prompt[:100], 128)):
                 results = {(*decoder.generate(ids, new), decoder.logits().tobytes()) for _ in range(REPEATS)}

@@ -1,0 +1,113 @@
+"""The shapes of the language models that are timed, as stock Transformers models with random weights."""
+
+import inspect
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Shape(NamedTuple):
+    model_type: str
+    dim: int
+    hidden: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab: int
+    tied: bool = True
+    window: int | None = None  # of the layers that see only recent tokens
+
+    def is_head(self, parameter: str) -> bool:
+        return ("embed_tokens" if self.tied else "lm_head") in parameter
+
+
+SHAPES = {
+    "smollm2-135m": Shape("llama", 576, 1536, 30, 9, 3, 64, 49152),
+    "llama-3.2-1b": Shape("llama", 2048, 8192, 16, 32, 8, 64, 128256),
+    "llama-3.1-8b": Shape("llama", 4096, 14336, 32, 32, 8, 128, 128256, tied=False),
+    "qwen3-0.6b": Shape("qwen3", 1024, 3072, 28, 16, 8, 128, 151936),
+    "qwen3-4b": Shape("qwen3", 2560, 9728, 36, 32, 8, 128, 151936),
+    "gemma-3-1b": Shape("gemma3_text", 1152, 6912, 26, 4, 1, 256, 262144, window=512),
+    # These are for trying the scripts on a software driver.
+    "tiny": Shape("llama", 256, 512, 2, 4, 2, 64, 1024),
+    "tiny-qwen": Shape("qwen3", 128, 256, 2, 4, 2, 64, 1024, tied=False),
+    "tiny-gemma": Shape("gemma3_text", 128, 256, 6, 2, 1, 32, 1024, window=32),
+}
+POSITIONS, EPS = 65536, 1e-5
+# Every matrix is made of rows picked from a pool of this many, so that even the largest shape is quick to make.
+POOL_ROWS = 1021
+SPREAD = 0.5  # of a projection's results, for inputs with a spread of 1
+
+
+def generator(name: str) -> np.random.Generator:
+    """The same numbers for the same name, in every process."""
+    return np.random.default_rng(zlib.crc32(name.encode()))
+
+
+def picked_rows(name: str, count: int) -> np.ndarray:
+    return generator(name).integers(POOL_ROWS, size=count)
+
+
+def gains(name: str, width: int) -> np.ndarray:
+    """What a norm multiplies by."""
+    return generator(name).uniform(0.75, 1.25, width).astype(np.float32)
+
+
+def norm_weight(shape: Shape, name: str, width: int) -> Any:
+    """The parameter that gives those gains. Gemma's norms add 1 to it."""
+    import torch
+
+    return torch.from_numpy(gains(name, width) - shape.model_type.startswith("gemma"))
+
+
+def float_pool(cols: int) -> np.ndarray:
+    return generator(str(cols)).standard_normal((POOL_ROWS, cols), np.float32) * np.float32(SPREAD / cols**0.5)
+
+
+def empty_model(shape: Shape) -> Any:
+    """A model whose parameters are not filled in, and so take no memory yet."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers.initialization import no_init_weights
+
+    extras = {"sliding_window": shape.window, "query_pre_attn_scalar": shape.head_size} if shape.window else {}
+    config = AutoConfig.for_model(
+        shape.model_type,
+        hidden_size=shape.dim,
+        intermediate_size=shape.hidden,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.kv_heads,
+        head_dim=shape.head_size,
+        vocab_size=shape.vocab,
+        tie_word_embeddings=shape.tied,
+        max_position_embeddings=POSITIONS,
+        rms_norm_eps=EPS,
+        pad_token_id=None,
+        **extras,
+    )
+    with no_init_weights():
+        model = AutoModelForCausalLM.from_config(config)
+    model.tie_weights()
+    return model.eval().requires_grad_(False)
+
+
+def cache_argument(model: Any) -> str:
+    """The name that this version of Transformers has for it."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def float_model(shape: Shape, pool: Callable[[str, int], Any]) -> Any:
+    """`pool(name, cols)` gives the tensor that a matrix picks its rows from."""
+    import torch
+
+    model = empty_model(shape)
+    for name, weight in model.named_parameters():
+        if weight.ndim == 2:
+            rows = pool(name, weight.shape[1])
+            weight.data = rows[torch.from_numpy(picked_rows(name, len(weight))).to(rows.device)]
+        else:
+            weight.data = norm_weight(shape, name, len(weight))
+    return model
