@@ -236,14 +236,14 @@ for _format, _levels in [
     (WeightFormat(8, 64, 128, "bfloat16"), None),
 ]:
     _packed = [Operand((12, size(64)), "uint8", "constant") for size in (_format.code_bytes, _format.scale_bytes)]
-    _linear, _layout = f"vk.linear{_format.bits}bit", (_levels, str(_format))
-    seed(f"vk.embedding{_format.bits}bit", whole(3, 5), *_packed, *_layout)
+    _width = "4bit/general" if _format.bits == 4 else f"{_format.bits}bit"
+    _linear, _layout = f"vk.linear{_width}", (_levels, str(_format))
+    seed(f"vk.embedding{_width}", whole(3, 5), *_packed, *_layout)
     seed(_linear, real(3, 64), *_packed, real(12), *_layout, epilogue=Epilogue(ADD, (real(3, 12),)))
     _fused = {"norm": Norm(real(64), 1e-5), "epilogue": Epilogue(GATE, (real(1),), True)}
     seed(_linear, real(5, 64), *_packed, None, *_layout, precision="fp16", **_fused)
 seed("vkcore.dequantize.default", *_packed, *_layout)
-# A format of None stands for the layout in files of format version 1.
 _packed = [Operand((12, 32), "uint8", "constant"), half(12, 2, source="constant")]
-seed("vk.embedding4bit", whole(3, 5), *_packed, None, None)
-seed("vk.linear4bit", real(3, 64), *_packed, real(12), None, None)
+seed("vk.embedding4bit", whole(3, 5), *_packed)
+seed("vk.linear4bit", real(3, 64), *_packed, real(12))
 seed("vk_llm.sample.default", real(1500), whole(4), gives=(I64,))

@@ -10,6 +10,7 @@ from vkcore.cli import tensors
 from vkcore.cli.output import size_text
 from vkcore.program.dtypes import ITEMSIZE
 from vkcore.program.graph import Node, Value
+from vkcore.program.op_names import reported_name
 from vkcore.program.program import Program
 from vkcore.program.report import describe_type, is_cpu_op, stages
 
@@ -56,7 +57,9 @@ def sections(program: Program, more_memory: Sequence[tuple[str, str]]) -> list[S
     return [
         Section("Signature", ("kind", "name", "type"), _signature(program)),
         Section("Partitions", ("place", ">ops", "first", "last"), _partitions(program)),
-        Section("Ops on the GPU", (">count", "op", "plugin"), _counted(on_gpu, [node.op for node in on_gpu])),
+        Section(
+            "Ops on the GPU", (">count", "op", "plugin"), _counted(on_gpu, [reported_name(node.op) for node in on_gpu])
+        ),
         Section("Fused into kernels", (">count", "op", "plugin"), _counted(fused, list(map(label, fused)))),
         Section("Ops on the CPU", (">count", "op", "why", "in"), _cpu_ops(nodes)),
         Section(

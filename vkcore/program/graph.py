@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -294,6 +294,15 @@ class Graph:
     def sole_user(self, value: Value) -> Node | None:
         """The one node that reads `value`, if nothing else needs it."""
         return next(iter(value.users)) if len(value.users) == 1 and not self.leaves(value) else None
+
+    def unflattened(self, x: Value, result: Value, reshapes: Collection[str]) -> tuple[Value, Value]:
+        """An op's input and result, or those outside the reshapes that flatten their leading axes and restore them."""
+        flatten, restore = x.made_by(*reshapes), self.sole_user(result)
+        if flatten and restore and restore.op in reshapes:
+            whole = flatten.source
+            if whole.shape[-1:] == x.shape[-1:] and restore.output.shape == (*whole.shape[:-1], result.shape[-1]):
+                return whole, restore.output
+        return x, result
 
     def values(self) -> list[Value]:
         """Every value in use, each before its first reader."""

@@ -103,6 +103,11 @@ def _built_in() -> dict[str, tuple[str, ...]]:
     return aten_arguments() | scalar_ops | {DEQUANTIZE: ("codes", "scales", "table", "format")}
 
 
+def reported_name(op: str) -> str:
+    """The name that a user sees. `name/variant` is an op of its own to plugins, but is reported as `name`."""
+    return op.partition("/")[0]
+
+
 def argument_names(op: str) -> tuple[str, ...]:
     names = _built_in().get(op, _declared.get(op))
     if names is None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from vkcore.program.graph import Graph, Node, Value
+from vkcore.program.op_names import reported_name
 
 
 def is_cpu_op(node: Node) -> bool:
@@ -56,7 +57,7 @@ class Report:
             reasons.setdefault(op, []).append(reason)
         return Report(
             partitions=sum(on_gpu for graph in graphs for on_gpu, _ in stages(graph)),
-            ops=dict(Counter(node.op for node in nodes if node.place == "gpu")),
+            ops=dict(Counter(reported_name(node.op) for node in nodes if node.place == "gpu")),
             cpu_ops=dict(Counter(node.op for node in left)),
             rewrites=rewrites,
             reasons=reasons,

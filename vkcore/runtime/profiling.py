@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from vkcore.errors import VkcoreError
+from vkcore.program.op_names import reported_name
 from vkcore.runtime.model import Model
 from vkcore.runtime.planning.plan import Plan
 from vkcore.runtime.planning.templates import Step
@@ -54,7 +55,7 @@ def profile(model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], repeat
     alike = [[time for _, time in run] for run in runs[1:] if len(run) == len(runs[-1])]
     return [
         Timing(
-            step.node.op if step.node else "(transfer)",
+            reported_name(step.node.op) if step.node else "(transfer)",
             step.dispatch.shader.name,
             step.node.scope if step.node else "",
             step.dispatch.groups,

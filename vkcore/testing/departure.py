@@ -18,6 +18,7 @@ from vkcore.program.arrays import to_torch
 from vkcore.program.binding import bind
 from vkcore.program.dtypes import NUMPY
 from vkcore.program.graph import Graph, Node, Value, map_values
+from vkcore.program.op_names import reported_name
 from vkcore.program.program import Program
 from vkcore.program.signature import Tree
 from vkcore.records import PHASES, Pass, PassContext
@@ -118,7 +119,7 @@ def first_departure(
         if value in causes and (detail := difference(value, origin)):
             node = value.producer or Node("an input or constant", (), ())
             source = recorder.producers.get(origin, node)
-            return Departure(node.op, node.plugin, node.scope or source.scope, source.op, detail)
+            return Departure(reported_name(node.op), node.plugin, node.scope or source.scope, source.op, detail)
     return None
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vkcore.plugin import FLOATS, Graph, Node, PassContext, Trait, Value
+from vkcore.plugin import FLOATS, Graph, PassContext, Trait, Value
 
 LINEAR = "aten.linear.default"
 _MM, _ADDMM = "aten.mm.default", "aten.addmm.default"
@@ -22,7 +22,7 @@ def as_linear(graph: Graph, context: PassContext) -> int:
             continue
         weight = Value.constant(matrix.data.T, matrix.name, matrix.dtype)
         weight = constants.setdefault(_identity(weight), weight)  # A tied weight must stay a single constant.
-        x, result = _without_flattening(graph, x, node, context.ops_with(Trait.RESHAPE))
+        x, result = graph.unflattened(x, node.output, context.ops_with(Trait.RESHAPE))
         graph.replace(result, graph.add(LINEAR, {"input": x, "weight": weight, "bias": bias}, result.like()))
         count += 1
     return count
@@ -31,13 +31,3 @@ def as_linear(graph: Graph, context: PassContext) -> int:
 def _identity(constant: Value) -> tuple[Any, ...]:
     assert constant.data is not None
     return constant.data.ctypes.data, constant.data.strides, constant.data.dtype, constant.shape, constant.dtype
-
-
-def _without_flattening(graph: Graph, x: Value, product: Node, reshapes: frozenset[str]) -> tuple[Value, Value]:
-    """The product's input and result. If reshapes flatten the leading axes and restore them, those outside them."""
-    flatten, restore = x.made_by(*reshapes), graph.sole_user(product.output)
-    if flatten and restore and restore.op in reshapes:
-        source = flatten.source
-        if source.shape[-1:] == x.shape[-1:] and restore.output.shape == (*source.shape[:-1], product.output.shape[-1]):
-            return source, restore.output
-    return x, product.output

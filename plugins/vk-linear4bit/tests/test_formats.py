@@ -99,7 +99,7 @@ class Tied(nn.Module):
 def test_a_tied_weight_is_stored_once_and_products_are_layers():
     program = assert_matches_eager(Tied(), (torch.tensor([[1, 2, 3], [4, 5, 6]]),))
     assert kernels_of(program) == {"vk.embedding4bit": 1, "vk.linear4bit": 2}
-    assert len({node["packed"] for node in program.graph.find(*kernels_of(program))}) == 1
+    assert len({node["packed"] for node in program.graph.nodes if node.plugin == "vk-linear4bit"}) == 1
 
 
 def test_reordered_columns_reorder_the_input():

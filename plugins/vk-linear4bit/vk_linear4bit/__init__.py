@@ -39,8 +39,8 @@ def vk_pass() -> Iterator[Pass]:
 
 @hookimpl
 def vk_op_impl() -> Iterator[OpImpl | OpSchema]:
-    for op in ops.LINEARS.values():
-        yield OpSchema(op, ops.LINEAR_ARGUMENTS, traits=[Trait.PREFERS_MATRIX])
+    for op, arguments in ops.LINEAR_ARGUMENTS.items():
+        yield OpSchema(op, arguments, traits=[Trait.PREFERS_MATRIX])
         yield OpImpl(
             op,
             kernels.build_linear,
@@ -52,8 +52,8 @@ def vk_op_impl() -> Iterator[OpImpl | OpSchema]:
             bound=ops.linear_bound,
             scales_rows=True,
         )
-    for op in ops.EMBEDDINGS.values():
-        yield OpSchema(op, ops.EMBEDDING_ARGUMENTS)
+    for op, arguments in ops.EMBEDDING_ARGUMENTS.items():
+        yield OpSchema(op, arguments)
         yield OpImpl(op, kernels.build_embedding, accepts=ops.accepts_embedding, packs=_PACKS)
     # Any other use of a packed weight unpacks it on each call, so that it stays packed between calls.
     packs = {"codes": np.asarray, "scales": np.asarray}
@@ -62,6 +62,6 @@ def vk_op_impl() -> Iterator[OpImpl | OpSchema]:
 
 @hookimpl
 def vk_resize_fn() -> Iterator[ResizeFn]:
-    yield from (ResizeFn(op, ops.linear_shape) for op in ops.LINEARS.values())
-    yield from (ResizeFn(op, ops.embedding_shape) for op in ops.EMBEDDINGS.values())
+    yield from (ResizeFn(op, ops.linear_shape) for op in ops.LINEAR_ARGUMENTS)
+    yield from (ResizeFn(op, ops.embedding_shape) for op in ops.EMBEDDING_ARGUMENTS)
     yield ResizeFn(DEQUANTIZE, ops.matrix_shape)

@@ -4,7 +4,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from vk_linear4bit.ops import EMBEDDINGS, LINEARS, matrix_bound
+from vk_linear4bit.ops import EMBEDDINGS, LINEARS, PLAIN_EMBEDDING, PLAIN_FORMATS, PLAIN_LINEAR, matrix_bound
 from vkcore.plugin import DEQUANTIZE, FLOATS, Graph, Node, PassContext, Trait, Value, WeightFormat
 
 _LINEAR, _EMBEDDING, _GATHER = "aten.linear.default", "aten.embedding.default", "aten.index_select.default"
@@ -15,6 +15,7 @@ _HALF_MAX = 65504
 def read_packed(graph: Graph, context: PassContext) -> int:
     _share_constants(graph)
     count, may_halve = 0, context.precision == "fp16"
+    halves: dict[Value, Value] = {}
     for node in graph.find(_LINEAR, _EMBEDDING, _MM, _ADDMM):
         args, weight, result = _as_layer(graph, node, context.ops_with(Trait.RESHAPE))
         matrix, columns = _packed_source(weight)
@@ -23,8 +24,8 @@ def read_packed(graph: Graph, context: PassContext) -> int:
         if node.op != _EMBEDDING and may_halve and matrix_bound(matrix).peak > _HALF_MAX:
             context.note(f"{matrix.output.name} may not fit float16, so it is unpacked to float32 on each call.")
             continue
-        op = (EMBEDDINGS if node.op == _EMBEDDING else LINEARS)[WeightFormat.parse(matrix["format"]).bits]
-        args |= {"packed": matrix["codes"]} | {name: matrix[name] for name in ("scales", "table", "format")}
+        op, weight_args = _op_for(matrix, node.op == _EMBEDDING, halves)
+        args |= weight_args
         added = []
         if columns is not None:  # Reordering the input's columns costs far less than reordering the weight's.
             x, order = args["input"], Value.constant(np.argsort(columns), f"{matrix['codes'].name}.order")
@@ -38,6 +39,18 @@ def read_packed(graph: Graph, context: PassContext) -> int:
             graph.remove(result.producer or node)
             count += 1
     return count
+
+
+def _op_for(matrix: Node, is_lookup: bool, halves: dict[Value, Value]) -> tuple[str, dict[str, Any]]:
+    """The op that reads this weight, and the arguments that hold it. `halves` keeps tied scales one constant."""
+    format, scales = WeightFormat.parse(matrix["format"]), matrix["scales"]
+    if format not in PLAIN_FORMATS or matrix["table"] or not scales.is_constant:
+        args = {"packed": matrix["codes"]} | {name: matrix[name] for name in ("scales", "table", "format")}
+        return (EMBEDDINGS if is_lookup else LINEARS)[format.bits], args
+    if scales not in halves:
+        halves[scales] = scales.like(shape=(scales.shape[0], scales.shape[1] // 2), dtype="float16")
+        halves[scales].data = np.ascontiguousarray(scales.data).view(np.float16)
+    return PLAIN_EMBEDDING if is_lookup else PLAIN_LINEAR, {"packed": matrix["codes"], "scales": halves[scales]}
 
 
 def _share_constants(graph: Graph) -> None:
@@ -61,11 +74,7 @@ def _as_layer(graph: Graph, node: Node, reshapes: frozenset[str]) -> tuple[dict[
     turn = _before_casts(node["mat2"]).made_by(_PERMUTE)
     if not turn or turn["dims"][0] % 2 != 1 or (node.op == _ADDMM and (node["beta"], node["alpha"]) != (1, 1)):
         return {}, None, node.output
-    result, flatten, restore = node.output, x.made_by(*reshapes), graph.sole_user(node.output)
-    if flatten and restore and restore.op in reshapes:
-        whole = flatten.source
-        if whole.shape[-1:] == x.shape[-1:] and restore.output.shape == (*whole.shape[:-1], result.shape[-1]):
-            x, result = whole, restore.output
+    x, result = graph.unflattened(x, node.output, reshapes)
     return {"input": x, "bias": bias}, turn.source, result
 
 

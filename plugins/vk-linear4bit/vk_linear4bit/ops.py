@@ -1,18 +1,25 @@
 """The ops that read packed weights: their names, the shapes of their results, and the nodes that they take.
 
-Files of format version 1 have only the 4-bit ops, without the last two arguments. Their scales are float16.
+The plain ops were released first, and other plugins rely on their arguments. They have no table and no format: a
+weight is `(code - 8) * scale`, with float16 scales for groups of 32, 64 or 128. The other ops take any format.
 """
 
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from vkcore.plugin import FLOATS, Bound, Node, PackedWeight, Tensor, WeightFormat
 
 # There is an op for each width of code, so that a report shows how many layers have which.
-LINEARS = {bits: f"vk.linear{bits}bit" for bits in (4, 5, 6, 8)}
-EMBEDDINGS = {bits: f"vk.embedding{bits}bit" for bits in LINEARS}
-LINEAR_ARGUMENTS = ("input", "packed", "scales", "bias", "table", "format")
-EMBEDDING_ARGUMENTS = ("indices", "packed", "scales", "table", "format")
+LINEARS = {4: "vk.linear4bit/general"} | {bits: f"vk.linear{bits}bit" for bits in (5, 6, 8)}
+EMBEDDINGS = {4: "vk.embedding4bit/general"} | {bits: f"vk.embedding{bits}bit" for bits in (5, 6, 8)}
+PLAIN_LINEAR, PLAIN_EMBEDDING = "vk.linear4bit", "vk.embedding4bit"
+PLAIN_FORMATS = frozenset(WeightFormat(4, size, zero=8) for size in (32, 64, 128))
+LINEAR_ARGUMENTS: dict[str, tuple[str, ...]] = {PLAIN_LINEAR: ("input", "packed", "scales", "bias")}
+LINEAR_ARGUMENTS |= dict.fromkeys(LINEARS.values(), (*LINEAR_ARGUMENTS[PLAIN_LINEAR], "table", "format"))
+EMBEDDING_ARGUMENTS: dict[str, tuple[str, ...]] = {PLAIN_EMBEDDING: ("indices", "packed", "scales")}
+EMBEDDING_ARGUMENTS |= dict.fromkeys(EMBEDDINGS.values(), (*EMBEDDING_ARGUMENTS[PLAIN_EMBEDDING], "table", "format"))
 _CHUNK = 1 << 22  # weights
 
 
@@ -48,8 +55,9 @@ def matrix_shape(packed: Tensor, scales: Tensor, table: Tensor | None, format: A
 
 
 def linear_bound(node: Node, bound: Callable[[Any], Bound]) -> Bound:
-    arrays = (value and value.data for value in (node["packed"], node["scales"], node["table"]))
-    weight = PackedWeight(WeightFormat.parse(node["format"]), *arrays)
+    packed, scales, table = node["packed"], node["scales"], node.named.get("table")
+    format = layout(packed, scales, table, node.named.get("format"))[0]
+    weight = PackedWeight(format, packed.data, np.ascontiguousarray(scales.data).view(np.uint8), table and table.data)
     return bound(node["input"]).projected(weight) + bound(node["bias"])
 
 

@@ -35,7 +35,7 @@ def views(program):
 
 
 def linear_ranks(program):
-    return [node["input"].rank for node in program.graph.find("vk.linear4bit")]
+    return [node["input"].rank for node in program.graph.find("vk.linear4bit", "vk.linear4bit/general")]
 
 
 def chain(a, b, x):

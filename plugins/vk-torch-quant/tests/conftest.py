@@ -39,6 +39,8 @@ def packed_format():
         matrices = [value for value in program.graph.values() if value.is_constant and value.data.size >= 2048]
         matrices = [value for value in matrices if value is not layers[0]["scales"]]
         assert [value.dtype for value in matrices] == ["uint8"]
+        if layers[0].op.endswith("4bit"):
+            return WeightFormat(4, 2 * layers[0]["packed"].shape[1] // layers[0]["scales"].shape[1], zero=8)
         return WeightFormat.parse(layers[0]["format"])
 
     return check

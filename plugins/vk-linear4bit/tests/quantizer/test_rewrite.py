@@ -117,7 +117,7 @@ def test_layers_of_one_input_share_a_format_so_that_they_can_be_merged(scale):
     model.layers[1].weight.data[0, 0] = 100
     model.layers[2].weight.data = torch.randint(-8, 8, (8, 256)) * scale
     program = check(model, (torch.randn(2, 256),), plugins=["vk-linear4bit"])
-    formats = [node["format"] for node in program.graph.find("vk.linear4bit")]
+    formats = [node["format"] for node in program.graph.find("vk.linear4bit/general")]
     assert len(formats) == 3 and len(set(formats)) == 1
 
 

@@ -1,5 +1,6 @@
 """The pass that gives linear and embedding layers packed weights when a model is compiled with `quantize=`."""
 
+from vk_linear4bit.layers import read_packed
 from vk_linear4bit.quantizer.matrices import EMBEDDING, LINEAR, find_families, install
 from vk_linear4bit.quantizer.rounding import check_group_size, quantize_without_data
 from vkcore.plugin import FLOATS, Graph, PassContext, Value, VkcoreError
@@ -28,6 +29,7 @@ def quantize_layers(graph: Graph, context: PassContext) -> int:
     )
     if names := dict.fromkeys(value.name for value in graph.values() if _is_other_weight(value)):
         context.note(f"Not quantized, as they are read by no linear or embedding layer: {', '.join(names)}.")
+    read_packed(graph, context)  # A pass that is ordered after this one expects to find the packed layers' ops.
     return count
 
 
