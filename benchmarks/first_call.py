@@ -16,7 +16,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from encoders import PEERS, build, median_milliseconds
+from contest import median_milliseconds
+from encoders import ROWS
+from networks import build
 
 import vkcore
 
@@ -46,7 +48,7 @@ def measure(path: Path) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", default=list(PEERS), help=", ".join(PEERS))
+    parser.add_argument("models", nargs="*", default=list(ROWS), help=", ".join(ROWS))
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--keep", type=Path)
     options, context = parser.parse_args(), multiprocessing.get_context("spawn")
