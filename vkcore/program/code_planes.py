@@ -19,6 +19,9 @@ def pack_codes(codes: np.ndarray, format: WeightFormat) -> np.ndarray:
     step = max(1, _CHUNK // depth)
     for start in range(0, rows, step):
         part = np.ascontiguousarray(codes[start : start + step])
+        if format.bits == 4:
+            packed[start : start + step] = _packed_nibbles(part)
+            continue
         quads = _swapped(_swapped(part.view("<u8"), 16), 8).view("<u4").reshape(len(part), -1, 8)
         _fill_planes(*_planes(packed[start : start + step], depth, format.bits), quads, format.bits)
     return packed
@@ -33,6 +36,18 @@ def unpack_codes(packed: np.ndarray, format: WeightFormat, depth: int) -> np.nda
         for quad, word, shift, mask in _high_bits(format.bits):
             quads[..., quad] |= (rest[..., word] >> shift & mask) << 4
     return _swapped(_swapped(quads.reshape(len(packed), -1).view("<u8"), 8), 16).view(np.uint8)
+
+
+def _packed_nibbles(codes: np.ndarray) -> np.ndarray:
+    """What `_fill_planes` gives for 4-bit codes. Joining them into bytes first halves the data that is reordered."""
+    words = codes.view("<u4")
+    joined = words >> 12
+    joined |= words
+    words = joined.astype("<u2").view("<u4")  # The bytes hold codes 0 and 2, 1 and 3, 4 and 6, 5 and 7.
+    difference = (words >> 8 ^ words) & 0xFF00
+    difference *= 0x101
+    words ^= difference
+    return words.view(np.uint8)
 
 
 def _fill_planes(first: np.ndarray, rest: np.ndarray, quads: np.ndarray, bits: int) -> None:

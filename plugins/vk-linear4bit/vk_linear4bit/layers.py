@@ -4,7 +4,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from vk_linear4bit.ops import EMBEDDINGS, LINEARS, PLAIN_EMBEDDING, PLAIN_FORMATS, PLAIN_LINEAR, matrix_bound
+from vk_linear4bit.ops import EMBEDDINGS, LINEARS, PLAIN_EMBEDDING, PLAIN_FORMATS, PLAIN_LINEAR, may_exceed
 from vkcore.plugin import DEQUANTIZE, FLOATS, Graph, Node, PassContext, Trait, Value, WeightFormat
 
 _LINEAR, _EMBEDDING, _GATHER = "aten.linear.default", "aten.embedding.default", "aten.index_select.default"
@@ -21,7 +21,7 @@ def read_packed(graph: Graph, context: PassContext) -> int:
         matrix, columns = _packed_source(weight)
         if matrix is None or (columns is not None and node.op == _EMBEDDING):
             continue
-        if node.op != _EMBEDDING and may_halve and matrix_bound(matrix).peak > _HALF_MAX:
+        if node.op != _EMBEDDING and may_halve and may_exceed(matrix, _HALF_MAX):
             context.note(f"{matrix.output.name} may not fit float16, so it is unpacked to float32 on each call.")
             continue
         op, weight_args = _op_for(matrix, node.op == _EMBEDDING, halves)

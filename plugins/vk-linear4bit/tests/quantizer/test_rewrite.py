@@ -125,3 +125,15 @@ def test_the_report_names_the_weights_of_other_layers():
     model = nn.Sequential(nn.Conv1d(2, 4, 3), nn.Linear(32, 4))
     (note,) = vkcore.compile(model, (torch.randn(1, 2, 34),), quantize="int4").report.notes
     assert note.startswith("Not quantized") and note.endswith(": 0.weight.")
+
+
+def test_the_number_of_threads_does_not_change_the_program(monkeypatch):
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(12)), nn.Linear(64, 2048), nn.Linear(2048, 1000))
+    monkeypatch.setattr("vk_linear4bit.quantizer.rewrite._LARGE", 1 << 20)
+
+    def constants(threads):
+        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+        graph = vkcore.compile(model, (torch.zeros(1, 64),), quantize="int4").graph
+        return [value.data.tobytes() for value in graph.values() if value.is_constant]
+
+    assert constants(1) == constants(3)

@@ -8,7 +8,7 @@ import numpy as np
 
 from vk_linear4bit.quantizer.feedback import Feedback, quantize_with_feedback
 from vk_linear4bit.quantizer.lossless import pack_losslessly
-from vk_linear4bit.quantizer.matrices import Matrix, find_families, install
+from vk_linear4bit.quantizer.matrices import Matrix, find_families, install, pack_family
 from vk_linear4bit.quantizer.rewrite import read_options
 from vkcore.plugin import Graph, PackedWeight, PassContext, Value, VkcoreError, to_torch
 
@@ -37,7 +37,8 @@ def calibrate_layers(graph: Graph, context: PassContext) -> int:
         for inputs in readers[value]:
             inputs.add(arrays)
             if not inputs.missing and (feedback := inputs.finish()):
-                count += install(graph, context, inputs.family, partial(_pack, length=length, feedback=feedback))
+                weights = pack_family(context, partial(_pack, length=length, feedback=feedback), inputs.family)
+                count += install(graph, context, inputs.family, weights)
                 del feedback
         arrays.clear()  # Both of these are large, and would otherwise be held while the next layer runs.
     return count

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vk_linear4bit.quantizer.runs import Grid, as_code_rows, as_runs, peaks, ratio
+from vk_linear4bit.quantizer.runs import Grid, Rounding, as_code_rows, as_runs, chunks, dot, peaks, ratio, scratch
+from vk_linear4bit.quantizer.threads import map_in_threads
 from vkcore.plugin import PackedWeight
 
 LARGEST = float(np.finfo(np.float16).max)
@@ -16,18 +17,26 @@ _REFITS = 2
 _TOLERATED_LOSS = 1.5  # how many times the error of plain rounding one row may have
 
 
-def guess_importance(weight: np.ndarray) -> np.ndarray:
-    """How much an error in each column costs, judged from the weights alone.
+def guess_importance(weight: np.ndarray) -> np.ndarray | None:
+    """How much an error in each column costs, judged from the weights alone, or None if all cost the same.
 
     Training leaves small weights in the columns whose inputs are large, so the quietest columns matter most.
     """
-    squares = np.square(weight[:: -(-len(weight) // _SAMPLED_ROWS)], dtype=np.float32)
-    power = np.einsum("ij,i->j", squares, ratio(1, squares.mean(1)))
+    sample = weight[:: -(-len(weight) // _SAMPLED_ROWS)]
+    power = np.sum(list(map_in_threads(_column_power, [sample[rows] for rows in chunks(sample)])), 0)
     quietness = np.median(power) / np.maximum(power, 1e-20)
     # The columns of a random matrix differ by chance, and this is six standard deviations of that.
-    if len(squares) < _FEWEST_ROWS or quietness.max() < math.exp(6 * math.sqrt(2 / len(squares))):
-        return np.ones_like(power)
+    if len(sample) < _FEWEST_ROWS or quietness.max() < math.exp(6 * math.sqrt(2 / len(sample))):
+        return None
     return quietness.clip(1, math.sqrt(_MAX_IMPORTANCE)) ** 2
+
+
+def _column_power(rows: np.ndarray) -> np.ndarray:
+    """Each column's sum of squares, with the rows scaled to one size."""
+    squares = scratch("work", rows.shape)
+    squares[:] = rows
+    np.square(squares, out=squares)
+    return np.einsum("ij,i->j", squares, ratio(rows.shape[1], np.einsum("ij->i", squares)))
 
 
 def round_symmetric(rows: np.ndarray, bits: int, length: int) -> PackedWeight:
@@ -35,7 +44,8 @@ def round_symmetric(rows: np.ndarray, bits: int, length: int) -> PackedWeight:
     runs = as_runs(rows, length)
     grid = _plain_grid(runs.min(0), runs.max(0), bits)
     scales = grid.scale.astype(np.float16).reshape(len(rows), -1)
-    return PackedWeight.pack(as_code_rows(grid.codes(runs, bits), rows.shape[1]), scales, bits=bits, zero=1 << bits - 1)
+    codes = as_code_rows(grid.codes(runs, bits, out=runs), rows.shape[1])
+    return PackedWeight.pack(codes, scales, bits=bits, zero=1 << bits - 1)
 
 
 class Rounded(NamedTuple):
@@ -44,31 +54,35 @@ class Rounded(NamedTuple):
 
 
 class Fit:
-    """The best grid that was found for each run of some rows, before it is rounded to what a file can hold."""
+    """The best grid that was found for each run of some rows, before it is rounded to what a file can hold.
 
-    def __init__(self, rows: np.ndarray, importance: np.ndarray, bits: int, length: int) -> None:
+    It works in its thread's scratch memory, so a thread can use only its newest Fit.
+    """
+
+    def __init__(self, rows: np.ndarray, importance: np.ndarray | None, bits: int, length: int) -> None:
         self._count, self._depth, self._bits = len(rows), rows.shape[1], bits
         self._runs = runs = as_runs(rows, length)
-        self._costs = costs = np.tile(as_runs(importance, length), len(rows))
-        low, high, totals = runs.min(0), runs.max(0), costs.sum(0)
+        costs, totals = _costs_of_runs(importance, runs.shape)
+        self._costs, low, high = costs, runs.min(0), runs.max(0)
+        self._mean_cost = totals / length
         self._plain = _plain_grid(low, high, bits)
-        self._plain_squares = self._round(self._plain)[1]
-        self._mean = _dot(costs, runs) / totals
-        grid, centered = Grid((high - low) / ((1 << bits) - 1), low), (runs - self._mean) * costs
+        self._mean = dot(costs, runs) / totals
+        centered = np.subtract(runs, self._mean, out=scratch("work", runs.shape))
+        grid = Grid((high - low) / ((1 << bits) - 1), low)
         for _ in range(_REFITS):  # a weighted least-squares line through the codes that the last grid gave
-            codes = grid.codes(runs, bits)
-            self._mean_code = _dot(costs, codes) / totals
+            codes = grid.codes(runs, bits, out=scratch("codes", runs.shape))
+            self._mean_code = dot(costs, codes) / totals
             codes -= self._mean_code
-            self._scale = ratio(_dot(centered, codes), _dot(costs, np.square(codes, out=codes)))
+            self._scale = ratio(dot(costs, codes, centered), dot(costs, codes, codes))
             grid = Grid(self._scale, self._offset_for(self._scale))
 
     def with_halves(self) -> Rounded:
         """A float16 scale and offset for each run. No run's errors cost more than those of plain rounding."""
         scale = _as_half(self._scale)
-        grid = Grid(scale, _as_half(self._offset_for(scale)))
-        grid = grid.where(_dot(self._costs, self._round(grid)[1] - self._plain_squares) < 0, self._plain)
+        grid, plain = Grid(scale, _as_half(self._offset_for(scale))), self._round(self._plain)
+        grid = grid.where(self._round(grid).cost < plain.cost, self._plain)
         scales, offsets = (part.astype(np.float16).reshape(self._count, -1) for part in grid)
-        return self._pack(*self._round(grid), scales, offsets=offsets)
+        return self._pack(self._round(grid), plain.error, scales, offsets=offsets)
 
     def with_factors(self, groups: int) -> Rounded | None:
         """Bytes for each run, under a float16 scale and offset for each of a row's groups.
@@ -78,31 +92,39 @@ class Fit:
         shape = self._count, groups, -1
         scales, scale_factors, scale = _factored(self._scale.reshape(shape))
         offsets, offset_factors, offset = _factored(self._offset_for(scale).reshape(shape))
-        codes, squares = self._round(Grid(scale, offset))
-        excess = _dot(self._costs, squares) - _TOLERATED_LOSS * _dot(self._costs, self._plain_squares)
+        plain_error = self._least_plain_error()
+        rounding = self._round(Grid(scale, offset))
+        excess = rounding.cost - _TOLERATED_LOSS * self._mean_cost * plain_error
         if (excess.reshape(self._count, -1).sum(1) > 0).any():
             return None
-        return self._pack(
-            codes, squares, scales, offsets=offsets, scale_factors=scale_factors, offset_factors=offset_factors
-        )
+        factors = {"scale_factors": scale_factors, "offset_factors": offset_factors}
+        return self._pack(rounding, plain_error, scales, offsets=offsets, **factors)
+
+    def _least_plain_error(self) -> np.ndarray:
+        """What plain rounding's error would be if its grid had no ends, which is a little less and far cheaper."""
+        step = self._plain.step
+        places = np.multiply(self._runs, 1 / step, out=scratch("work", self._runs.shape))
+        places -= np.rint(places, out=scratch("codes", places.shape))
+        return dot(places, places) * step**2
 
     def _offset_for(self, scale: np.ndarray) -> np.ndarray:
         return self._mean - scale * self._mean_code
 
-    def _round(self, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
-        """The codes, and the squares of their errors."""
-        codes = grid.codes(self._runs, self._bits)
-        errors = grid.errors(self._runs, codes)
-        return codes, np.square(errors, out=errors)
+    def _round(self, grid: Grid) -> Rounding:
+        return grid.round(self._runs, self._bits, self._costs)
 
-    def _pack(self, codes: np.ndarray, squares: np.ndarray, scales: np.ndarray, **others: Any) -> Rounded:
-        weight = PackedWeight.pack(as_code_rows(codes, self._depth), scales, bits=self._bits, **others)
-        return Rounded(weight, bool(squares.sum() <= self._plain_squares.sum()))
+    def _pack(self, rounding: Rounding, plain_error: np.ndarray, scales: np.ndarray, **others: Any) -> Rounded:
+        weight = PackedWeight.pack(as_code_rows(rounding.codes, self._depth), scales, bits=self._bits, **others)
+        return Rounded(weight, bool(rounding.error.sum() <= plain_error.sum()))
 
 
-def _dot(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """For each run."""
-    return np.einsum("ij,ij->j", one, other)
+def _costs_of_runs(importance: np.ndarray | None, shape: tuple[int, ...]) -> tuple[np.ndarray | None, Any]:
+    """The importance of each weight of the runs, and its sum over each run."""
+    if importance is None:
+        return None, shape[0]
+    of_row, costs = np.ascontiguousarray(importance.reshape(-1, shape[0]).T), scratch("costs", shape)
+    costs.reshape(shape[0], -1, of_row.shape[1])[:] = of_row[:, None]
+    return costs, np.tile(of_row.sum(0), shape[1] // of_row.shape[1])
 
 
 def _plain_grid(low: np.ndarray, high: np.ndarray, bits: int) -> Grid:

@@ -1,7 +1,7 @@
 """Finds the matrices of a graph that can be quantized, chooses their bits, and puts packed weights in their place."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,12 +60,18 @@ def find_families(graph: Graph, context: PassContext, bits: int, length: int) ->
     return list(families.values())
 
 
-def install(graph: Graph, context: PassContext, family: list[Matrix], pack: Callable[[Matrix], PackedWeight]) -> int:
-    """Makes the layers read what `pack` makes of their weights, and returns how many layers there are."""
-    # A weight that several methods share is rounded once. Holding the matrix keeps its address from being reused.
-    earlier = context.memo.setdefault("quantize", {})
-    weights = [earlier[matrix.address][1] if matrix.address in earlier else pack(matrix) for matrix in family]
-    for matrix, weight in zip(family, in_one_format(weights), strict=True):
+def pack_family(
+    context: PassContext, pack: Callable[[Matrix], PackedWeight], family: list[Matrix]
+) -> Sequence[PackedWeight]:
+    """What `pack` makes of the matrices, in one format. A weight that several methods share is rounded once."""
+    earlier = context.memo.get("quantize", {})
+    return in_one_format([earlier[item.address][1] if item.address in earlier else pack(item) for item in family])
+
+
+def install(graph: Graph, context: PassContext, family: list[Matrix], weights: Sequence[PackedWeight]) -> int:
+    """Makes the layers read these weights, and returns how many layers there are."""
+    earlier = context.memo.setdefault("quantize", {})  # Holding a matrix keeps its address from being reused.
+    for matrix, weight in zip(family, weights, strict=True):
         value = weight.add_to(graph, matrix.name)
         earlier[matrix.address] = matrix.data, value.producer and PackedWeight.of_node(value.producer)
         for node in matrix.layers:

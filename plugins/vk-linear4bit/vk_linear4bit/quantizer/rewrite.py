@@ -1,11 +1,16 @@
 """The pass that gives linear and embedding layers packed weights when a model is compiled with `quantize=`."""
 
+from contextlib import closing
+from functools import partial
+
 from vk_linear4bit.layers import read_packed
-from vk_linear4bit.quantizer.matrices import EMBEDDING, LINEAR, find_families, install
+from vk_linear4bit.quantizer.matrices import EMBEDDING, LINEAR, Matrix, find_families, install, pack_family
 from vk_linear4bit.quantizer.rounding import check_group_size, quantize_without_data
+from vk_linear4bit.quantizer.threads import map_in_threads
 from vkcore.plugin import FLOATS, Graph, PassContext, Value, VkcoreError
 
 _BITS = {"int4": 4, "int8": 8}
+_LARGE = 1 << 26  # weights
 
 
 def read_options(context: PassContext) -> tuple[int | None, int]:
@@ -23,14 +28,19 @@ def quantize_layers(graph: Graph, context: PassContext) -> int:
         return 0
     if not graph.find(LINEAR, EMBEDDING):
         context.note("Nothing was quantized: the graph has no linear or embedding layer.")
-    count = sum(
-        install(graph, context, family, lambda matrix: quantize_without_data(matrix.data, matrix.bits, length))
-        for family in find_families(graph, context, bits, length)
-    )
+    families = find_families(graph, context, bits, length)
+    pack = partial(pack_family, context, lambda matrix: quantize_without_data(matrix.data, matrix.bits, length))
+    with closing(map_in_threads(pack, families, _is_large)) as packed:
+        count = sum(install(graph, context, *pair) for pair in zip(families, packed, strict=True))
     if names := dict.fromkeys(value.name for value in graph.values() if _is_other_weight(value)):
         context.note(f"Not quantized, as they are read by no linear or embedding layer: {', '.join(names)}.")
     read_packed(graph, context)  # A pass that is ordered after this one expects to find the packed layers' ops.
     return count
+
+
+def _is_large(family: list[Matrix]) -> bool:
+    """Whether all threads should share its rows, as one of them would take long and hold much."""
+    return sum(matrix.data.size for matrix in family) >= _LARGE
 
 
 def _is_other_weight(value: Value) -> bool:

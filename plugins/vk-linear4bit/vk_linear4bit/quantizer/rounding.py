@@ -21,8 +21,7 @@ def check_group_size(group_size: Any) -> None:
 
 def is_in_range(weight: np.ndarray) -> bool:
     """Whether float16 scales and offsets can describe the matrix."""
-    tensor = to_torch(weight)
-    return float(tensor.amin()) >= -LARGEST and float(tensor.amax()) <= LARGEST
+    return all(abs(float(end)) <= LARGEST for end in to_torch(weight).aminmax())
 
 
 def usual_format(depth: int, bits: int, length: int) -> WeightFormat:
@@ -55,11 +54,11 @@ def quantize_without_data(weight: np.ndarray, bits: int, length: int) -> PackedW
 
 
 def _fit_rows(
-    rows: np.ndarray, importance: np.ndarray, is_guess: bool, bits: int, length: int, groups: int | None
+    rows: np.ndarray, importance: np.ndarray | None, is_guess: bool, bits: int, length: int, groups: int | None
 ) -> PackedWeight | None:
     """With no `groups` this cannot fail. A guess is trusted only as far as the result still beats plain rounding."""
     for trust in (1, 0.5, 0):
-        fit = Fit(rows, importance**trust, bits, length)
+        fit = Fit(rows, importance**trust if trust and importance is not None else None, bits, length)
         if not (rounded := fit.with_factors(groups) if groups else fit.with_halves()):
             return None
         if rounded.beats_plain or not is_guess:

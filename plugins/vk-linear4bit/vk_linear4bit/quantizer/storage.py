@@ -1,21 +1,18 @@
 """Builds packed weights a few rows at a time, and changes how they are stored without changing their values."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 
 from vk_linear4bit.quantizer.runs import chunks
+from vk_linear4bit.quantizer.threads import map_in_threads
 from vkcore.plugin import PackedWeight, WeightFormat
-
-_MAX_THREADS = 8  # more would only wait for the interpreter's lock
 
 
 def pack_in_chunks(weight: np.ndarray, pack: Callable[[np.ndarray], PackedWeight | None]) -> PackedWeight | None:
     """Joins what `pack` makes of each few rows, or returns None as soon as `pack` does."""
-    import torch
-
     first, *others = chunks(weight)
     if not (start := pack(weight[first])) or not others:
         return start
@@ -27,11 +24,8 @@ def pack_in_chunks(weight: np.ndarray, pack: Callable[[np.ndarray], PackedWeight
             codes[rows], scales[rows] = part.codes, part.scales
         return part is not None
 
-    pool = ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_THREADS))
-    try:
-        return replace(start, codes=codes, scales=scales) if all(pool.map(fill, others)) else None
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with closing(map_in_threads(fill, others)) as filled:
+        return replace(start, codes=codes, scales=scales) if all(filled) else None
 
 
 def in_one_format(weights: Sequence[PackedWeight]) -> Sequence[PackedWeight]:
