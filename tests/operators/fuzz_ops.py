@@ -296,7 +296,7 @@ def call(file, inputs, poison):
 
 def repeats_a_slot(case, arrays):
     """Writes to the same slot race with each other. vk.cache_slots never repeats a slot, but a mutated case may."""
-    if case.op != "vk.cached_attention":
+    if not case.op.startswith("vk.cached_attention"):
         return False
     return len(set(arrays[8])) < len(arrays[8])
 

@@ -226,6 +226,8 @@ for _queries, _make in ((1, real), (5, real), (5, half)):
     seed("vk.attention", _q, _kv, _kv, *_mask, SCORING, gives=(_q.dtype,))
     _cached = _cache, _cache, Operand((_queries,), I32), *_rotation
     seed("vk.cached_attention", _q, _new, _new, *_mask, SCORING, *_cached, gives=(_q.dtype,) * 3)
+    _normed = *_cached, real(2, 16), 1e-5
+    seed("vk.cached_attention/normed", _q, _new, _new, *_mask, SCORING, *_normed, gives=(_q.dtype,) * 3)
 
 _table = real(16, source="constant")
 for _format, _levels in [

@@ -181,6 +181,7 @@ class Attention:
     # Rescaling the sums on matrix units is slow, so it is put off until the largest score has grown by this much.
     # Weights then reach e to this power, which must fit in float16.
     rescale_margin: float = 8.0
+    written_quads: int = 2  # While writing a cache, a thread takes this many groups of four elements of a head.
     mask_loads_in_flight: int = 8  # While scanning a mask, a thread issues this many loads before it waits.
 
 

@@ -36,16 +36,23 @@ class Trait(Enum):
     otherwise two elements that lie `rotated / 2` apart. The tables broadcast against the other axes of `x`, and their
     last axis has one entry for each pair or for each element.
 
+    RMS_NORM: the op gives `x / sqrt(mean(x * x) + eps) * weight`, with the mean over the last axis. `weight` is a
+    vector as long as that axis, or None.
+
     PREFERS_MATRIX: the op computes each row of its result from the same row of its first argument, and is best given
     those rows as a matrix. None of its other arguments depends on how the rows are arranged.
     """
 
     RESHAPE = "reshape"
     ROTARY_EMBEDDING = "rotary embedding"
+    RMS_NORM = "RMS norm"
     PREFERS_MATRIX = "prefers a matrix"
 
 
-_TRAIT_ARGUMENTS = {Trait.ROTARY_EMBEDDING: ("x", "cos", "sin", "interleaved", "rotated")}
+_TRAIT_ARGUMENTS = {
+    Trait.ROTARY_EMBEDDING: ("x", "cos", "sin", "interleaved", "rotated"),
+    Trait.RMS_NORM: ("x", "weight", "eps"),
+}
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,8 @@ def _cat(call: Call, tensors: Sequence[Tensor], axis: int) -> None:
     tensors = [x for x in tensors if x.numel]
     axis = wrap_axis(axis, tensors[0].rank)
     whole = max(tensors, key=lambda x: x.numel)
-    order = whole.order if 0 not in whole.strides else tuple(range(whole.rank))
+    # Rows that are joined end to end, as in a rotary table, are then read as whole rows.
+    order = whole.order if 0 not in whole.strides and axis < whole.rank - 1 else tuple(range(whole.rank))
     y = call.output(order=order).permute(order)
     dtype = whole.dtype if all(x.dtype == whole.dtype for x in tensors) else y.dtype
     pieces = [(x if x.dtype == dtype else call.dense(x, dtype)).permute(order) for x in tensors]

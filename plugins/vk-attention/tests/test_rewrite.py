@@ -29,6 +29,7 @@ class Layer(torch.nn.Module):
     def __init__(self, rotation, dim, window):
         super().__init__()
         self.rotation, self.window = rotation, window
+        self.q_norm = self.k_norm = torch.nn.Identity()
         self.register_buffer("keys", torch.randn(BATCH, KV_HEADS, CAPACITY, dim))
         self.register_buffer("values", torch.randn(BATCH, KV_HEADS, CAPACITY, dim))
         self.register_buffer("rates", torch.rand({"pairs": dim // 2, "partial": dim // 2}.get(rotation, dim)))
@@ -37,6 +38,7 @@ class Layer(torch.nn.Module):
         q, k, v = packed.split([HEADS, KV_HEADS, KV_HEADS], 2)
         angles = (positions[:, None] * self.rates)[None, None]
         cos, sin = angles.cos(), angles.sin()
+        q, k = self.q_norm(q), self.k_norm(k)
         if self.rotation == "pairs":
             cos, sin = cos.transpose(1, 2), sin.transpose(1, 2)
             q, k = rotate_pairs(q, cos, sin), rotate_pairs(k, cos, sin)
@@ -85,6 +87,53 @@ def test_prefill_then_decode_to_the_end_of_the_cache(rotation, dim, window, prec
     )
     assert program.report.ops["vk.cached_attention"] == 1
     assert not {"vk.rope", "aten.index_put.default", "aten.expand.default"} & program.report.ops.keys()
+
+
+def normed_layer(rotation, dim, k_eps=1e-3):
+    layer = Layer(rotation, dim, CAPACITY)
+    layer.q_norm = torch.nn.RMSNorm(dim, 1e-3)
+    layer.k_norm = torch.nn.RMSNorm(dim, k_eps, elementwise_affine=rotation != "pairs")
+    for weight in layer.parameters():
+        weight.data.uniform_(0.5, 1.5)
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("rotation", "dim", "precision"),
+    [
+        ("half", 256, "fp16"),
+        ("half", 40, "fp32"),
+        ("half", 6, "fp32"),
+        ("pairs", 24, "fp32"),
+        ("pairs", 10, "fp32"),
+        ("partial", 24, "fp32"),
+        ("partial", 48, "fp16"),
+        ("none", 16, "fp32"),
+    ],
+)
+def test_norms_of_heads_are_fused(rotation, dim, precision):
+    def scaled(start, count, size):
+        packed, positions = step(start, count, dim)
+        packed[:, :, : HEADS + KV_HEADS] *= size
+        return packed, positions
+
+    program = assert_matches_elementwise(
+        normed_layer(rotation, dim),
+        step(0, 7, dim),
+        # Before its norm a head may be too large for float16, or so small that eps counts.
+        more_args=[scaled(7, 1, 1e6), scaled(8, 3, 1e6), scaled(11, 3, 0.01), scaled(299, 1, 0.01)],
+        dynamic_shapes=dynamic(),
+        precision=precision,
+        atol=5e-3 if precision == "fp16" else None,
+    )
+    assert program.report.ops["vk.cached_attention"] == 1
+    assert not {"vk.rope", "vk.rms_norm"} & program.report.ops.keys()
+
+
+@pytest.mark.parametrize(("k_eps", "disable"), [(0.5, []), (1e-3, ["vk-attention:head-norms"])])
+def test_norms_stay_apart_if_they_differ_or_the_pass_is_off(k_eps, disable):
+    program = assert_matches_elementwise(normed_layer("half", 16, k_eps), step(0, 7, 16), disable=disable)
+    assert program.report.ops["vk.rms_norm"] == 2
 
 
 def test_decode_records_once_and_a_position_past_the_end_writes_nothing():

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from vk_attention import general, kernels, ops, rewrite, spelled_out
+from vk_attention import general, head_norms, kernels, ops, rewrite, spelled_out
 from vkcore.plugin import Bound, OpImpl, OpSchema, Pass, Pattern, ResizeFn, hookimpl
 
 VKCORE_API = 1
@@ -18,6 +18,8 @@ def vk_pass() -> Iterator[Pass]:
     yield Pass("grouped-heads", rewrite.lower_attention)
     yield Pass("cache-write", rewrite.fuse_cache_writes, after=["grouped-heads"])
     yield Pass("cache-rotation", rewrite.fuse_rotations, after=["cache-write", "partial-rotation"])
+    # What may be stored as halves is decided before this phase, while the norms' bounds can still be seen.
+    yield Pass("head-norms", head_norms.fuse_head_norms, phase="finalize", before=["prepack"])
 
 
 @hookimpl
@@ -31,6 +33,7 @@ def vk_op_impl() -> Iterator[OpImpl | OpSchema]:
     ):
         # The result is an average of values. A cache is taken to hold only what this op wrote to it.
         yield OpImpl(op, build, accepts=accepts, half_args=halves, bound=lambda node, of: Bound(of(node["value"]).peak))
+    yield OpImpl(ops.NORMED, kernels.build_cached, accepts=ops.accepts_attention)
     yield OpImpl(ops.SPANS, kernels.build_spans)
     yield OpImpl(ops.SLOTS, kernels.build_slots)
 
@@ -40,5 +43,6 @@ def vk_resize_fn() -> Iterator[ResizeFn]:
     yield ResizeFn(ops.SDPA, general.sdpa_shape)
     yield ResizeFn(ops.ATTENTION, ops.attention_shape)
     yield ResizeFn(ops.CACHED, ops.cached_shape)
+    yield ResizeFn(ops.NORMED, ops.cached_shape)
     yield ResizeFn(ops.SPANS, ops.spans_shape)
     yield ResizeFn(ops.SLOTS, ops.slots_shape)

@@ -54,8 +54,8 @@ def attend(
         # The step between keys is a constant of the shader, so it must not vary with their count.
         if not (is_regular and k.strides == v.strides and k.is_aligned(8) and v.is_aligned(8)):
             k, v = call.dense(k), call.dense(v)
-        unused = dict.fromkeys(("new_k", "new_v", "cosines", "sines", "slots"))
-        _attend_one(call, q, k, mask, [common, Part(reads={"k": k, "v": v, **unused})])
+        unused = dict.fromkeys(("new_k", "new_v", "cosines", "sines", "gains", "slots"))
+        _attend_one(call, q, k, mask, [common, Part(reads={"k": k, "v": v, **unused}, constants={"ALIGNED": True})])
     else:
         _attend_many(call, q, k, v, common)
 
@@ -75,29 +75,35 @@ def build_cached(
     sin: Tensor | None,
     interleaved: bool,
     rotated: int,
+    gains: Tensor | None = None,
+    eps: float = 0.0,
 ) -> None:
     k, v, y = call.updated(k, 1), call.updated(v, 2), call.output(order=_HEADS_LAST)
     batch, heads, queries, dim = q.shape
     new = Part(reads={"slots": call.dense(slots), "cosines": None, "sines": None}, writes={"k": k, "v": v})
+    new.reads["gains"], new.constants["EPS"] = gains and call.dense(gains), float(eps)
     table_batches, _, table_queries, _ = (1, 1, 1, *cos.shape)[-4:] if cos else (1, 1, 1, 1)
     batch_step, query_step = table_queries * (table_batches > 1), int(table_queries > 1)
     if cos and sin:
         new.reads |= {"cosines": call.dense(cos), "sines": call.dense(sin)}
         new.constants |= {"ROTATED": rotated, "ANGLES": cos.shape[-1], "INTERLEAVED": bool(interleaved)}
+    new.constants["ALIGNED"] = dim % 4 == 0 and not (cos and rotated % 8)
     if _takes_one(q, v):
         (new_k, k_step), (new_v, v_step) = _packed_heads(call, new_k), _packed_heads(call, new_v)
         new.reads |= {"new_k": new_k, "new_v": new_v}
         new.constants |= {"NEW_K_STEP": k_step, "NEW_V_STEP": v_step, "TABLE_STEP": batch_step}
         _attend_one(call, q, k, mask, [_scoring_part(call, q, k, mask, spans, Scoring(*scoring), y), new], guarded=True)
         return
-    q, new_k, new_v = (x if x.is_aligned(1) else call.dense(x) for x in (q, new_k, new_v))
-    rotated_q = call.empty(q.shape, "float16" if k.dtype == "float16" else "float32", _HEADS_LAST) if cos else None
-    rotated_heads = heads if cos else 0
-    count = batch * queries * (rotated_heads + 2 * k.shape[1]) * dim
+    q, new_k, new_v = (x if x.is_aligned(1 if dim % 4 else 4) else call.dense(x) for x in (q, new_k, new_v))
+    rotated_heads, dtype = heads if cos or gains else 0, "float16" if k.dtype == "float16" else "float32"
+    rotated_q = call.empty(q.shape, dtype, _HEADS_LAST) if rotated_heads else None
+    count = batch * queries * (rotated_heads + 2 * k.shape[1])
+    quads = -(-dim // (4 * call.features.tuning.attention.written_quads))
+    lanes = min(1 << (quads - 1).bit_length(), call.features.subgroup_size)
     call.dispatch(
         CACHE_WRITE,
-        threads=count,
-        reads={"q": q if cos else None, "new_k": new_k, "new_v": new_v},
+        threads=count * lanes,
+        reads={"q": rotated_q and q, "new_k": new_k, "new_v": new_v},
         writes={"rotated_q": rotated_q},
         params={
             "strides": [*q.strides, *new_k.strides, *new_v.strides],
@@ -107,7 +113,7 @@ def build_cached(
             "table_batch_step": batch_step,
             "table_query_step": query_step,
         },
-        constants={"HEADS": rotated_heads, "KV_HEADS": k.shape[1], "DIM": dim},
+        constants={"HEADS": rotated_heads, "KV_HEADS": k.shape[1], "DIM": dim, "HEAD_LANES": lanes},
         parts=[new],
         guarded=True,
     )
@@ -144,7 +150,7 @@ def _takes_one(q: Tensor, v: Tensor) -> bool:
 
 def _packed_heads(call: Call, x: Tensor) -> tuple[Tensor, int]:
     """`x`, of shape [batch, heads, 1, dim], with each batch's heads side by side, and the step between batches."""
-    x = x if x.narrow(0, 0, 1).is_dense else call.dense(x)
+    x = x if x.narrow(0, 0, 1).is_dense and x.is_aligned(4) else call.dense(x)
     return x, x.strides[0] * (x.shape[0] > 1)
 
 
@@ -173,14 +179,12 @@ def _attend_one(
     )
     units = batch * heads // own_heads
     q, q_step = _packed_heads(call, q)
+    partials = call.empty([units * splits, own_heads, dim + 4], "float32") if splits > 1 else None
     call.dispatch(
         ATTEND_ONE,
         groups=units * splits,
         reads={"q": q},
-        writes={
-            "partials": call.empty([units * splits, own_heads, dim + 4], "float32") if splits > 1 else None,
-            "counters": call.counters(units) if splits > 1 else None,
-        },
+        writes={"scratch": partials and [partials, call.counters(units)]},
         params={"head_step": k.strides[1]},
         constants={
             "KEY_STEP": k.strides[2],
@@ -188,6 +192,7 @@ def _attend_one(
             "OWN_HEADS": own_heads,
             "PASSES": passes,
             "SPLITS": splits,
+            "HEAD_LANES": call.features.subgroup_size,
         },
         parts=parts,
         guarded=guarded,

@@ -9,6 +9,7 @@ from vkcore.plugin import FLOATS, Node, OpSchema, Tensor
 
 SDPA = "aten.scaled_dot_product_attention.default"
 SPANS, SLOTS, ATTENTION, CACHED = "vk.mask_spans", "vk.cache_slots", "vk.attention", "vk.cached_attention"
+NORMED = f"{CACHED}/normed"
 MAX_HEAD_SIZE = 512
 CACHES = ("key_cache", "value_cache")
 ROTATION = ("cos", "sin", "interleaved", "rotated")  # These mean what they do in Trait.ROTARY_EMBEDDING.
@@ -23,6 +24,8 @@ SCHEMAS = (
     # Rotates `query` and `key` if there are tables, writes `key` and `value` into the caches at `slots`, and attends
     # to the caches. Its results are the attention's output and the two updated caches.
     OpSchema(CACHED, (*_ATTENTION_ARGUMENTS, *CACHES, "slots", *ROTATION)),
+    # The same, but each head of `query` and of `key` first gets an RMS norm. The two rows of `gains` are their weights.
+    OpSchema(NORMED, (*_ATTENTION_ARGUMENTS, *CACHES, "slots", *ROTATION, "gains", "eps")),
 )
 
 
@@ -72,6 +75,8 @@ def cached_shape(
     sin: Tensor | None,
     interleaved: bool,
     rotated: int,
+    gains: Tensor | None = None,
+    eps: float = 0.0,
 ) -> list[tuple[int, ...]]:
     shape = attention_shape(q, k, v, mask, spans)
     batch, _, queries, dim = q.shape
@@ -84,12 +89,14 @@ def cached_shape(
         if rotated % 2 or not 0 < rotated <= dim:
             raise ValueError(f"{rotated} elements of a head of {dim} cannot be rotated")
         cos.broadcast_to((batch, 1, queries, cos.shape[-1]))
+    if gains and (gains.shape != (2, dim) or gains.dtype not in FLOATS):
+        raise ValueError("the weights of the norms do not fit the heads")
     return [shape, k.shape, v.shape]
 
 
 def accepts_attention(node: Node) -> str | None:
     q, k, v, mask = node["query"], node["key"], node["value"], node["attn_mask"]
-    tensors = [q, k, v, *node.outputs, *(node[name] for name in CACHES if node.op == CACHED)]
+    tensors = [q, k, v, *node.outputs, *(node[name] for name in CACHES if name in node.named)]
     if any(value.dtype not in FLOATS for value in tensors) or (mask and mask.dtype not in FLOATS | {"bool"}):
         return "attention takes floats, and a float or bool mask"
     if not all(

@@ -6,7 +6,7 @@ from vk_fusion import chains, norms
 from vk_fusion.epilogues import fuse_epilogues
 from vk_fusion.projections import merge_projections
 from vk_fusion.rows import hoist_slices
-from vkcore.plugin import FLOATS, Expr, OpImpl, OpSchema, Pass, Pattern, ResizeFn, hookimpl
+from vkcore.plugin import FLOATS, Expr, OpImpl, OpSchema, Pass, Pattern, ResizeFn, Trait, hookimpl
 
 VKCORE_API = 1
 
@@ -28,7 +28,7 @@ def vk_pass() -> Iterator[Pass]:
 @hookimpl
 def vk_op_impl() -> Iterator[OpImpl | OpSchema]:
     yield OpSchema(chains.ELEMENTWISE, ("steps", "inputs"))
-    yield OpSchema(norms.RMS_NORM, ("x", "weight", "eps"))
+    yield OpSchema(norms.RMS_NORM, ("x", "weight", "eps"), traits=[Trait.RMS_NORM])
     yield OpImpl(
         chains.ELEMENTWISE, chains.build_elementwise, formula=lambda node, steps, xs: Expr.from_steps(steps, xs)
     )

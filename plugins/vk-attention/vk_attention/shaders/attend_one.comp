@@ -5,12 +5,12 @@
 layout(push_constant) uniform Params {
     VK_HEADER;
     uint64_t q; uint64_t k; uint64_t v; uint64_t mask; uint64_t spans; uint64_t y;
-    uint64_t new_k; uint64_t new_v; uint64_t cosines; uint64_t sines; uint64_t slots;
-    uint64_t partials; uint64_t counters;
+    uint64_t new_k; uint64_t new_v; uint64_t cosines; uint64_t sines; uint64_t gains; uint64_t slots;
+    uint64_t scratch;  // If there are splits, a table of two addresses: their records, and the counters.
     uint keys; uint head_step;
 };
-#include "rotation.glsl"
 #include "scores.glsl"
+#include "rotation.glsl"
 CONSTANT int NEW_K_TYPE = NONE;
 CONSTANT int NEW_V_TYPE = NONE;
 CONSTANT uint KEY_STEP = 8;
@@ -27,21 +27,44 @@ const uint V_LANES = THREADS / QUADS < TILE ? THREADS / QUADS : TILE, V_LOADS = 
 // Each split leaves a record of this many vec4s: every head's sums, then every head's largest score and total weight.
 const uint RECORD = OWN_HEADS * (QUADS + 1u);
 
-shared float fresh[(OWN_HEADS + 2u) * DIM];  // Holds the queries, then the new key, then the new value.
+shared vec4 fresh[(OWN_HEADS + 2u) * QUADS];  // Holds the queries, then the new key, then the new value.
 shared vec4 tops_of_subgroup[THREADS / SUBGROUP];
 shared vec4 weights[TILE];  // Each component belongs to one head.
 shared vec4 lane_sums[V_LANES * OWN_HEADS * QUADS];
 shared vec4 lane_totals[V_LANES];
 
-vec4 fresh_quad(uint row, uint quad) {
-    uint at = row * DIM + 4u * quad;
-    return vec4(fresh[at], fresh[at + 1u], fresh[at + 2u], fresh[at + 3u]);
+vec4 fresh_quad(uint line, uint quad) { return fresh[line * QUADS + quad]; }
+
+// Rounds own_quads as the cache does, and writes them to it if this is the workgroup to do so.
+void append_head(uint64_t cache, int type, uint target, bool writes) {
+    [[unroll]] for (uint i = 0u; i < 4u * OWN_QUADS; i++) own_quads[i / 4u][i % 4u] = round_to(type, own_quads[i / 4u][i % 4u]);
+    if (writes) store_head(cache, type, target);
+}
+
+// Fills `fresh`. Each line is the work of one subgroup. `target` is where the new rows go in the caches.
+void load_fresh(uint batch, uint first_head, uint target, bool writes) {
+    uint kv_head = first_head / GROUP, table_row = batch * TABLE_STEP;
+    for (uint line = gl_SubgroupID; line < OWN_HEADS + (APPENDS ? 2u : 0u); line += THREADS / SUBGROUP) {
+        if (line < OWN_HEADS || !APPENDS) {
+            load_head(q, Q_TYPE, batch * Q_STEP + (first_head + line) * DIM, QUERY, table_row);
+        } else if (line == OWN_HEADS) {
+            load_head(new_k, NEW_K_TYPE, batch * NEW_K_STEP + kv_head * DIM, KEY, table_row);
+            append_head(k, K_TYPE, target, writes);
+        } else {
+            load_head(new_v, NEW_V_TYPE, batch * NEW_V_STEP + kv_head * DIM, VALUE, 0u);
+            append_head(v, V_TYPE, target, writes);
+        }
+        [[unroll]] for (uint i = 0u; i < OWN_QUADS; i++) {
+            uint quad = i * SUBGROUP + gl_SubgroupInvocationID;
+            if (quad < QUADS) fresh[line * QUADS + quad] = own_quads[i];
+        }
+    }
 }
 
 vec4 unpack_quad(int type, uvec2 bits) { return vec4(unpack_pair(type, bits.x), unpack_pair(type, bits.y)); }
 
 // Adds the splits' records for one quad of one head. Four neighbouring lanes call it together.
-vec4 combine(uint first_record, uint head, uint quad, uint used, uint lane) {
+vec4 combine(uint64_t partials, uint first_record, uint head, uint quad, uint used, uint lane) {
     const uint EACH = (SPLITS + 3u) / 4u;
     vec4 sums[EACH];
     vec2 stats[EACH];
@@ -72,7 +95,7 @@ vec4 combine(uint first_record, uint head, uint quad, uint used, uint lane) {
 // Attention for one query in each head, as in decoding.
 // q: [batch, HEADS, DIM]; k, v: [batch, KV_HEADS, keys, DIM], by `head_step` and KEY_STEP;
 // y: dense [batch, HEADS, DIM]; 8 divides DIM. If there are new_k and new_v, [batch, KV_HEADS, DIM], then q and new_k
-// are rotated, and row slots[0] of k and v is written first.
+// are normalized and rotated, and row slots[0] of k and v is written first.
 // The number of workgroups is fixed, but only the keys that the mask lets through are read.
 void main() {
     uint t = local_index(), split = group_index() % SPLITS, unit = group_index() / SPLITS;
@@ -82,15 +105,6 @@ void main() {
     uint slot = APPENDS ? min(AT_32(slots, 0u), keys - 1u) : ~0u;
     bool writes = APPENDS && split == 0u && first_head % GROUP == 0u && !has_fault();
 
-    const uint FRESH = (OWN_HEADS + (APPENDS ? 2u : 0u)) * DIM, FRESH_LOADS = (FRESH + THREADS - 1u) / THREADS;
-    float loaded[FRESH_LOADS];
-    [[unroll]] for (uint i = 0u; i < FRESH_LOADS; i++) {
-        uint item = min(t + i * THREADS, FRESH - 1u), line = item / DIM, at = item % DIM;
-        if (line < OWN_HEADS || !APPENDS) loaded[i] = load_rotated(q, Q_TYPE, batch * Q_STEP + (first_head + line) * DIM, at, batch * TABLE_STEP);
-        else if (line == OWN_HEADS) loaded[i] = round_to(K_TYPE, load_rotated(new_k, NEW_K_TYPE, batch * NEW_K_STEP + kv_head * DIM, at, batch * TABLE_STEP));
-        else loaded[i] = round_to(V_TYPE, load_float(new_v, NEW_V_TYPE, batch * NEW_V_STEP + kv_head * DIM + at));
-    }
-
     uint tiles = (span.end - span.first + TILE - 1u) / TILE, tiles_each = max((tiles + SPLITS - 1u) / SPLITS, 1u);
     uint used = max((tiles + tiles_each - 1u) / tiles_each, 1u);
     if (split >= used) return;
@@ -99,6 +113,7 @@ void main() {
 
     vec4 top = vec4(LOWEST), total = vec4(0.0), sums[OWN_HEADS];
     [[unroll]] for (uint h = 0u; h < OWN_HEADS; h++) sums[h] = vec4(0.0);
+    uint64_t partials = SPLITS > 1u ? AT_64(scratch, 0) : 0ul, counters = SPLITS > 1u ? AT_64(scratch, 1) : 0ul;
     uint start = begin, last = max(end, 1u) - 1u;
     do {
         // Issue all of the tile's loads before waiting for any. The old contents of the row at `slot` are never used.
@@ -114,13 +129,7 @@ void main() {
             raw_v[i] = V_TYPE == F32 ? AT_32x4(v, at) : uvec4(AT_32x2(v, at), 0u, 0u);
         }
         if (start == begin) {
-            [[unroll]] for (uint i = 0u; i < FRESH_LOADS; i++) {
-                uint item = t + i * THREADS, target = base + slot * KEY_STEP + item % DIM;
-                if (item >= FRESH) continue;
-                fresh[item] = loaded[i];
-                if (writes && item / DIM == OWN_HEADS) store_float(k, K_TYPE, target, loaded[i]);
-                if (writes && item / DIM > OWN_HEADS) store_float(v, V_TYPE, target, loaded[i]);
-            }
+            load_fresh(batch, first_head, base + slot * KEY_STEP, writes);
             barrier();
         }
 
@@ -194,7 +203,7 @@ void main() {
     }
     if (SPLITS == 1u || used == 1u || !is_last_group(counters, unit, used)) return;
     for (uint item = t / 4u; item < OWN_HEADS * QUADS; item += THREADS / 4u) {
-        vec4 result = combine(unit * SPLITS, item / QUADS, item % QUADS, used, t % 4u);
+        vec4 result = combine(partials, unit * SPLITS, item / QUADS, item % QUADS, used, t % 4u);
         if (t % 4u == 0u) store_float4(y, Y_TYPE, first_quad + item, result);
     }
 }
