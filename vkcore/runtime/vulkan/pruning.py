@@ -1,156 +1,143 @@
-"""Drops from a shader the calls that a pipeline's constants rule out, and the functions that nothing calls then.
+"""Drops from a shader the branches that a pipeline's constants rule out, and the functions that nothing calls then.
 
-Drivers translate and inline every function before they fold constants, so the unused steps of a formula would take
-most of their compile time. This relies on the order in which glslc writes blocks: an `if`'s first branch, then its
-second, and then the block where they meet.
+Drivers translate and inline every function before they fold constants, so the branches for other dtypes and the unused
+steps of a formula would take most of their compile time. Constants are followed into the functions that they are
+passed to. A block stays if any call can reach it.
 """
 
-import operator
 import struct
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from functools import cache
-from typing import Any, NamedTuple
 
-# Opcodes, as the SPIR-V specification numbers them.
-_UNDEF, _NAME, _ENTRY_POINT, _TYPE_VOID, _TRUE, _FALSE, _CONSTANT = 1, 5, 15, 19, 41, 42, 43
-_SPEC_TRUE, _SPEC_FALSE, _SPEC_CONSTANT, _SPEC_OP, _FUNCTION, _FUNCTION_END, _CALL = 48, 49, 50, 52, 54, 56, 57
-_VARIABLE, _DECORATE, _SELECTION_MERGE, _LABEL, _BRANCH_IF = 59, 71, 247, 248, 250
-_SPEC_ID = 1  # the decoration that numbers a specialization constant
-# The operations on constants whose results need no wrapping to 32 bits.
-_OPERATIONS: dict[int, Any] = {
-    166: operator.or_,
-    167: operator.and_,
-    168: operator.not_,
-    170: operator.eq,
-    171: operator.ne,
-    172: operator.gt,
-    174: operator.ge,
-    176: operator.lt,
-    178: operator.le,
-    199: operator.and_,
-}
-Span = tuple[int, int]  # the first byte of some instructions, and the byte after them
+from vkcore.runtime.vulkan import spirv
+from vkcore.runtime.vulkan.spirv import BRANCH, BRANCH_IF, CALL, LABEL, LOOP_MERGE, PHI, SWITCH, Block, Function, Span
+
+Known = dict[int, int]
+Edges = dict[int, set[int]]  # for each block that can be reached, the blocks that it can be reached from
 
 
-class _Call(NamedTuple):
-    span: Span
-    callee: int
-    stand_in: bytes  # defines the call's result as undefined, if it has one
-    conditions: tuple[tuple[int, bool], ...]  # the constants that it depends on, with the value that each must have
-
-
-@dataclass
-class _Function:
-    spans: list[Span] = field(default_factory=list)  # its body, and the names and decorations of what it defines
-    calls: list[_Call] = field(default_factory=list)
-
-
-@dataclass
-class _Module:
-    entry: int = 0
-    values: dict[int, Any] = field(default_factory=dict)  # of the constants, with the defaults of those to be set
-    spec_ids: dict[int, int] = field(default_factory=dict)
-    operations: list[tuple[int, Any, list[int]]] = field(default_factory=list)  # result, function and operands
-    functions: dict[int, _Function] = field(default_factory=dict)
+class _Unusual(Exception):
+    """The module has a form that glslc does not write."""
 
 
 def prune(code: bytes, constants: Iterable[tuple[int, bytes]]) -> bytes:
-    module = _read(code)
+    module = spirv.read(code)
     known = module.values.copy()
     for number, value in constants:
         if (name := module.spec_ids.get(number)) in known:
             known[name] = int.from_bytes(value, "little")
-    for name, function, operands in module.operations:
-        known[name] = function(*[known[operand] for operand in operands])
-    edits: list[tuple[Span, bytes]] = []
-    reached = [module.entry]
-    for name in reached:
-        for call in module.functions[name].calls:
-            if any(bool(known[condition]) != wanted for condition, wanted in call.conditions):
-                edits.append((call.span, call.stand_in))
-            elif call.callee not in reached:
-                reached.append(call.callee)
-    edits += [(span, b"") for name in module.functions.keys() - reached for span in module.functions[name].spans]
+    for step in module.steps:
+        _compute(step, known)
+    try:
+        reached = _reach(module, known)
+        edits = [edit for name, function in module.functions.items() for edit in _edits(function, reached.get(name))]
+    except _Unusual:
+        return code
     pieces, done = [], 0
     for (start, end), replacement in sorted(edits):
-        pieces += [code[done:start], replacement]
-        done = end
+        pieces += [code[done : 4 * start], replacement]
+        done = 4 * end
     return b"".join([*pieces, code[done:]])
 
 
-def _instructions(code: bytes) -> Iterator[tuple[Span, int, list[int]]]:
-    words, at = memoryview(code).cast("I").tolist(), 5
-    while at < len(words):
-        end = at + max(words[at] >> 16, 1)
-        yield (4 * at, 4 * end), words[at] & 0xFFFF, words[at + 1 : end]
-        at = end
+def _compute(step: spirv.Step, known: Known) -> None:
+    values = [known.get(name) for name in step.operands]
+    if None not in values:
+        if (result := spirv.OPERATIONS[step.opcode](*values)) is not None:
+            known[step.result] = result
+    elif step.opcode in (spirv.LOGICAL_AND, spirv.LOGICAL_OR) and (step.opcode == spirv.LOGICAL_OR) in values:
+        known[step.result] = step.opcode == spirv.LOGICAL_OR
 
 
-@cache
-def _read(code: bytes) -> _Module:
-    module, instructions = _Module(), _instructions(code)
-    notes: dict[int, list[Span]] = {}  # the names and decorations of each id that a function may define
-    computed: set[int] = set()  # the constants whose values `prune` can work out
-    void = 0
-    for span, opcode, operands in instructions:
-        if opcode == _FUNCTION:
-            module.functions[operands[1]] = function = _Function(notes.pop(operands[1], []))
-            end = _read_body(instructions, function, notes, computed, void)
-            function.spans.append((span[0], end))
-        elif opcode in (_NAME, _DECORATE):
-            notes.setdefault(operands[0], []).append(span)
-            if opcode == _DECORATE and operands[1] == _SPEC_ID:
-                module.spec_ids[operands[2]] = operands[0]
-        elif opcode == _ENTRY_POINT:
-            module.entry = operands[1]
-        elif opcode == _TYPE_VOID:
-            void = operands[0]
-        elif _TYPE_VOID < opcode < _TRUE and operands:  # another type, whose id comes first
-            notes.pop(operands[0], None)
-        elif _TRUE <= opcode <= _VARIABLE:  # a constant or a global variable, whose id follows its type
-            notes.pop(name := operands[1], None)
-            if opcode in (_TRUE, _FALSE, _SPEC_TRUE, _SPEC_FALSE):
-                module.values[name] = opcode in (_TRUE, _SPEC_TRUE)
-            elif opcode in (_CONSTANT, _SPEC_CONSTANT) and len(operands) == 3:
-                module.values[name] = operands[2]
-            elif opcode == _SPEC_OP and operands[2] in _OPERATIONS and computed.issuperset(operands[3:]):
-                module.operations.append((name, _OPERATIONS[operands[2]], operands[3:]))
-            else:
-                continue
-            computed.add(name)
-    return module
+def _reach(module: spirv.Module, constants: Known) -> dict[int, Edges]:
+    """The branches that can be taken, in each function that can be called."""
+    reached: dict[int, Edges] = {}
+    calls: list[tuple[int, ...]] = [(module.entry,)]  # each a function, and its arguments with -1 for the unknown
+    seen = set(calls)
+    for name, *arguments in calls:
+        function, known = module.functions[name], constants.copy()
+        known |= {key: value for key, value in zip(function.parameters, arguments, strict=True) if key and value >= 0}
+        edges: Edges = {next(iter(function.blocks)): set()}
+        for call in _walk(function, known, edges):
+            if call not in seen:
+                seen.add(call)
+                calls.append(call)
+        merged = reached.setdefault(name, {})
+        for label, sources in edges.items():
+            merged.setdefault(label, set()).update(sources)
+    return reached
 
 
-def _read_body(
-    instructions: Iterator[tuple[Span, int, list[int]]],
-    function: _Function,
-    notes: dict[int, list[Span]],
-    computed: set[int],
-    void: int,
-) -> int:
-    """Take one function's instructions, and return the byte after its end."""
-    branches: list[
-        list[Any]
-    ] = []  # each `if` on a constant that is open: condition, side, second label and merge label
-    merge = previous = 0
-    for span, opcode, operands in instructions:
-        if opcode == _FUNCTION_END:
-            return span[1]
-        if opcode == _SELECTION_MERGE:
-            merge = operands[0]
-        elif opcode == _BRANCH_IF and previous == _SELECTION_MERGE and operands[0] in computed:
-            branches.append([operands[0], True, operands[2], merge])
-        elif opcode == _LABEL and branches and operands[0] == branches[-1][3]:
-            branches.pop()
-        elif opcode == _LABEL and branches and operands[0] == branches[-1][2]:
-            branches[-1][1] = False
-        elif opcode == _CALL:
-            stand_in = b"" if operands[0] == void else struct.pack("<3I", 3 << 16 | _UNDEF, *operands[:2])
-            conditions = tuple((condition, side) for condition, side, _, _ in branches)
-            function.calls.append(_Call(span, operands[2], stand_in, conditions))
-        # An id that has a name or a decoration is defined as an instruction's second operand, before any other use.
-        if len(operands) > 1 and operands[1] in notes and opcode != _SELECTION_MERGE:
-            function.spans += notes.pop(operands[1])
-        previous = opcode
-    raise ValueError("a function of the SPIR-V has no end")
+def _walk(function: Function, known: Known, edges: Edges) -> Iterator[tuple[int, ...]]:
+    """Fills in `edges` for one call of the function, and yields the calls that it makes."""
+    blocks = function.blocks
+    for label, block in blocks.items():
+        if label not in edges:
+            continue
+        for step in block.steps:
+            if step.opcode == CALL:
+                yield step.operands[0], *[known.get(name, -1) for name in step.operands[1:]]
+            elif step.opcode != PHI:
+                _compute(step, known)
+            elif all(blocks[source].start < block.start for source in step.operands[1::2]):
+                pairs = zip(step.operands[::2], step.operands[1::2], strict=True)
+                values = {known.get(name, -1) for name, source in pairs if source in edges[label]}
+                if len(values) == 1 and (value := values.pop()) >= 0:
+                    known[step.result] = value
+        for target in _targets(block, known):
+            if target not in blocks or (target not in edges and blocks[target].start < block.start):
+                raise _Unusual
+            edges.setdefault(target, set()).add(label)
+
+
+def _targets(block: Block, known: Known) -> list[int]:
+    if not block.exit:
+        raise _Unusual
+    opcode, *operands = block.exit
+    if opcode == BRANCH_IF:
+        # Only an `if` is decided. A loop's test has no merge instruction of its own, and is left to the driver.
+        condition = known.get(operands[0]) if block.merge and block.merge[0] != LOOP_MERGE else None
+        return operands[1:3] if condition is None else [operands[1 if condition else 2]]
+    if opcode == SWITCH:
+        if len(operands) % 2:
+            raise _Unusual
+        selector, cases = known.get(operands[0]), zip(operands[2::2], operands[3::2], strict=True)
+        return [operands[1], *[target for number, target in cases if selector in (None, number)]]
+    return operands if opcode == BRANCH else []
+
+
+def _edits(function: Function, edges: Edges | None) -> Iterator[tuple[Span, bytes]]:
+    blocks = function.blocks
+    if edges is None:
+        notes = [span for block in blocks.values() for span in block.notes]
+        yield from ((span, b"") for span in (*function.spans, *notes))
+        return
+    stubs: dict[int, bytes] = {}  # A merge instruction's blocks must exist, even if nothing reaches them.
+    for label in edges:
+        block = blocks[label]
+        for span, operands in block.phis:
+            pairs = zip(operands[2::2], operands[3::2], strict=True)
+            yield span, _encoded(PHI, *operands[:2], *[word for p in pairs if p[1] in edges[label] for word in p])
+        opcode, *operands = block.exit
+        if opcode == BRANCH_IF and len(taken := [to for to in operands[1:3] if label in edges.get(to, ())]) == 1:
+            if any(blocks[other].exit[0] != BRANCH for other in edges.get(block.merge[1], set()) - {label}):
+                raise _Unusual  # Such a branch to the merge block is valid only while the `if` is there.
+            yield (block.exit_start, block.end), _encoded(BRANCH, *taken)
+            continue
+        if opcode == SWITCH:
+            cases = zip(operands[2::2], operands[3::2], strict=True)
+            kept = [word for case in cases if label in edges.get(case[1], ()) for word in case]
+            yield (block.exit_start, block.end), _encoded(*block.merge) + _encoded(SWITCH, *operands[:2], *kept)
+        if block.merge:
+            stubs.setdefault(block.merge[1], _encoded(spirv.UNREACHABLE))
+        if block.merge and block.merge[0] == LOOP_MERGE and block.merge[2] not in edges:
+            if block.phis:
+                raise _Unusual
+            stubs[block.merge[2]] = _encoded(BRANCH, label)
+    for label, block in blocks.items():
+        if label not in edges:
+            yield (block.start, block.end), _encoded(LABEL, label) + stubs[label] if label in stubs else b""
+            yield from ((span, b"") for span in block.notes)
+
+
+def _encoded(opcode: int, *operands: int) -> bytes:
+    return struct.pack(f"<{1 + len(operands)}I", 1 + len(operands) << 16 | opcode, *operands)
