@@ -10,11 +10,17 @@ from vkcore.kernel.dispatch import Part, walk
 from vkcore.kernel.dispatcher import Dispatcher
 from vkcore.kernel.shader import LIBRARY, Shader
 from vkcore.kernel.tensor import Tensor
+from vkcore.program.dtypes import FLOATS
 from vkcore.program.graph import Norm
 
 COPY, COPY_BYTES, ELEMENTWISE, RMS_NORM, SCALE_ROWS = (
     Shader(LIBRARY, name) for name in ("copy", "copy_bytes", "elementwise", "rms_norm", "scale_rows")
 )
+
+
+def _in_units(x: Tensor, unit: int) -> Tensor:
+    """The shape and strides of `x` if each `unit` elements along its last axis were one."""
+    return x.strided((*x.shape[:-1], x.shape[-1] // unit), (*(stride // unit for stride in x.strides[:-1]), 1))
 
 
 class StandardKernels(Dispatcher):
@@ -26,8 +32,12 @@ class StandardKernels(Dispatcher):
             size = y.numel * y.itemsize
             shader, threads, part = COPY_BYTES, -(-size // 16), Part(params={"size": size})
         else:
-            shader, threads, part = COPY, y.numel, walk([x, y])
-            part.params["count"] = threads
+            unit = 16 // y.itemsize
+            is_wide = x.dtype == y.dtype and y.rank > 0 and y.shape[-1] % unit == 0 and y.dtype in FLOATS
+            is_wide = is_wide and x.is_aligned(unit) and y.is_aligned(unit)
+            walked = [_in_units(tensor, unit) for tensor in (x, y)] if is_wide else [x, y]
+            shader, threads, part = COPY, walked[1].numel, walk(walked)
+            part.params["count"], part.constants["WIDE"] = threads, is_wide
         part.constants["GUARDED"] = guarded
         self.dispatch(shader, threads=threads, reads={"x": x}, writes={"y": y}, parts=[part], guarded=guarded)
         return target

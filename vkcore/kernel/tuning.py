@@ -198,6 +198,11 @@ class Rows:
     neighbouring_rows: int = 32
     most_held_items: int = 32  # A norm keeps its row in registers if each thread then holds at most this many.
     short_row_workgroup: int = 128  # The workgroup of a norm whose rows are so short that each has one subgroup.
+    most_held_quads: int = 12  # One subgroup takes a layer norm's row if each lane then holds this many fours at most.
+    # For a group norm's moments, a workgroup reads this many fours of channels from each pixel of a slab.
+    channel_quads: int = 16
+    channel_loads_in_flight: int = 8  # Each of its threads issues this many loads before it waits.
+    slabs_per_unit: int = 12  # Slabs grow once each compute unit has this many workgroups.
     # A sort merges this many runs at once. Each costs a binary search, and in the first round runs are one element.
     first_merge_ways: int = 64
     merge_ways: int = 8

@@ -103,18 +103,23 @@ def _cat(call: Call, tensors: Sequence[Tensor], axis: int) -> None:
     dtype = whole.dtype if all(x.dtype == whole.dtype for x in tensors) else y.dtype
     pieces = [(x if x.dtype == dtype else call.dense(x, dtype)).permute(order) for x in tensors]
     axis = order.index(axis)
-    starts = accumulate((x.shape[axis] for x in pieces[:-1]), initial=0)
+    unit = 16 // y.itemsize
+    if (
+        dtype not in FLOATS
+        or dtype != y.dtype
+        or not all(x.is_aligned(unit) and not x.shape[-1] % unit for x in pieces)
+    ):
+        unit = 1
+    sizes = [(*x.shape[:-1], x.shape[-1] // unit) for x in (y, *pieces)]
+    starts = accumulate((shape[axis] for shape in sizes[1:-1]), initial=0)
+    strides = [step for x in pieces for step in (*(stride // unit for stride in x.strides[:-1]), x.strides[-1])]
     call.dispatch(
         CAT,
-        threads=y.numel,
+        threads=y.numel // unit,
         reads={"pieces": pieces},
         writes={"y": y},
-        params={
-            "table": [*y.shape, *starts, *(stride for x in pieces for stride in x.strides)],
-            "piece_count": len(pieces),
-            "count": y.numel,
-        },
-        constants={"RANK": y.rank, "AXIS": axis, "PIECE_TYPE": TYPE_CODES[dtype]},
+        params={"table": [*sizes[0], *starts, *strides], "piece_count": len(pieces), "count": y.numel // unit},
+        constants={"RANK": y.rank, "AXIS": axis, "PIECE_TYPE": TYPE_CODES[dtype], "WIDE": unit > 1},
     )
 
 

@@ -13,7 +13,7 @@ from vk_aten.table import Table
 from vkcore.plugin import FLOATS, Bound, Call, Expr, Node, Shader, Tensor, walk
 
 OPS = Table()
-NORMALIZE = Shader(__file__, "normalize")
+NORMALIZE, LAYER_NORM = Shader(__file__, "normalize"), Shader(__file__, "layer_norm")
 _SOFTMAX, _LOG_SOFTMAX, _STANDARDIZE = range(3)  # The same numbers are in normalize.comp.
 Pair = Sequence[Tensor | None]
 
@@ -76,7 +76,7 @@ def _standard_score(x: Expr, mean: Expr, variance: Expr, eps: float, weight: Exp
     return y + bias if bias else y
 
 
-def _standardize(call: Call, x: Tensor, y: Tensor, axes: Sequence[int], affine: Pair, run: int, eps: float) -> None:
+def standardize(call: Call, x: Tensor, y: Tensor, axes: Sequence[int], affine: Pair, run: int, eps: float) -> None:
     """Write into `y` the result of giving `x` a mean of 0 and a variance of 1 over `axes`.
 
     `affine` is a weight and a bias that broadcast to `x`. With `axes` moved last, each of their elements applies to
@@ -103,13 +103,13 @@ def _standardize(call: Call, x: Tensor, y: Tensor, axes: Sequence[int], affine: 
             evaluate(call, _scale, (call.reshape(variance, scales.shape), eps), scales)
 
 
-def _require_shape(tensors: Pair, shape: Shape) -> None:
+def require_shape(tensors: Pair, shape: Shape) -> None:
     require(all(x is None or x.shape == shape for x in tensors), f"its parameters must have shape {list(shape)}")
 
 
 def _layer_norm_shapes(x: Tensor, sizes: Sequence[int], weight: Any, bias: Any, eps: float) -> list[Shape]:
     require(sizes and x.shape[-len(sizes) :] == tuple(sizes), f"{list(x.shape)} does not end in {list(sizes)}")
-    _require_shape((weight, bias), tuple(sizes))
+    require_shape((weight, bias), tuple(sizes))
     return [x.shape, *[x.shape[: -len(sizes)] + (1,) * len(sizes)] * 2]
 
 
@@ -122,25 +122,19 @@ def _layer_norm_bound(node: Node, bound: Callable[[Any], Bound]) -> Bound:
 
 @OPS.op("native_layer_norm", _layer_norm_shapes, dtypes=FLOATS, bound=_layer_norm_bound)
 def _layer_norm(call: Call, x: Tensor, sizes: Sequence[int], weight: Any, bias: Any, eps: float) -> None:
-    _standardize(call, x, call.output(), range(x.rank - len(sizes), x.rank), (weight, bias), 1, eps)
-
-
-def _group_norm_shapes(
-    x: Tensor, weight: Any, bias: Any, batch: int, channels: int, area: int, groups: int, eps: float
-) -> list[Shape]:
-    fits = groups > 0 and channels % groups == 0 and x.numel == batch * channels * area
-    require(fits, f"{list(x.shape)} is not {groups} groups of channels")
-    _require_shape((weight, bias), (channels,))
-    return [x.shape, (batch, groups), (batch, groups)]
-
-
-@OPS.op("native_group_norm", _group_norm_shapes, dtypes=FLOATS)
-def _group_norm(
-    call: Call, x: Tensor, weight: Any, bias: Any, batch: int, channels: int, area: int, groups: int, eps: float
-) -> None:
-    shape = (batch, groups, channels // groups, area)
-    affine = [tensor and call.reshape(tensor, (*shape[1:3], 1)) for tensor in (weight, bias)]
-    _standardize(call, call.reshape(x, shape), call.reshape(call.output(), shape), (2, 3), affine, area, eps)
+    tuned, subgroup, width = call.features.tuning.rows, call.features.subgroup_size, math.prod(sizes)
+    quads = -(-width // (4 * subgroup))
+    if not x.is_dense or width % 4 or not 0 < quads <= tuned.most_held_quads or any(call.used[1:]):
+        return standardize(call, x, call.output(), range(x.rank - len(sizes), x.rank), (weight, bias), 1, eps)
+    call.dispatch(
+        LAYER_NORM,
+        threads=x.numel // width * subgroup,
+        workgroup=tuned.short_row_workgroup,
+        reads={"x": call.dense(x), "weight": weight and call.dense(weight), "bias": bias and call.dense(bias)},
+        writes={"y": call.output()},
+        params={"rows": x.numel // width, "width": width, "eps": float(eps)},
+        constants={"QUADS": quads},
+    )
 
 
 def _along_channels(call: Call, x: Tensor, vectors: Pair) -> list[Tensor | None]:
@@ -148,7 +142,7 @@ def _along_channels(call: Call, x: Tensor, vectors: Pair) -> list[Tensor | None]
 
 
 def _batch_norm_shapes(x: Tensor, weight: Any, bias: Any, *_: Any) -> list[Shape]:
-    _require_shape((weight, bias), (x.shape[1],))
+    require_shape((weight, bias), (x.shape[1],))
     return [x.shape, (x.shape[1],), (x.shape[1],)]
 
 
@@ -156,11 +150,11 @@ def _batch_norm_shapes(x: Tensor, weight: Any, bias: Any, *_: Any) -> list[Shape
 def _batch_norm(call: Call, x: Tensor, weight: Any, bias: Any, training: bool, momentum: float, eps: float) -> None:
     axes = [axis for axis in range(x.rank) if axis != 1]
     run = math.prod(x.shape[axis] for axis in axes)
-    _standardize(call, x, call.output(), axes, _along_channels(call, x, (weight, bias)), run, eps)
+    standardize(call, x, call.output(), axes, _along_channels(call, x, (weight, bias)), run, eps)
 
 
 def _frozen_batch_norm_shapes(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *_: Any) -> list[Shape]:
-    _require_shape((weight, bias, mean, variance), (x.shape[1],))
+    require_shape((weight, bias, mean, variance), (x.shape[1],))
     return [x.shape, (0,), (0,)]
 
 

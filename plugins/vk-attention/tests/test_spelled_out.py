@@ -59,3 +59,13 @@ def test_a_mask_that_is_added_before_the_division():
     mask = 3 * torch.randn(1, 1, 7, 7)
     mask[..., 5:] = torch.finfo(torch.float32).min
     assert_fires("vk-attention", model, (*(torch.randn(2, 3, 7, 16) for _ in "qkv"), mask), times=1)
+
+
+@pytest.mark.parametrize("is_read_again", [False, True])
+def test_a_factor_on_the_query_joins_the_scale(is_read_again):
+    def model(x, k, v):
+        q = (x * 0.25).view(2, 5, 3, 8).transpose(1, 2)
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=0.7), q if is_read_again else x
+
+    program = assert_matches_elementwise(model, (torch.randn(2, 5, 24), *qkv(2, 3, 3, 5, 7, 8)[1:]))
+    assert ("aten.mul.Tensor" in program.report.ops) == is_read_again

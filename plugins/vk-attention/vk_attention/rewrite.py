@@ -6,10 +6,14 @@ from vk_attention.ops import ATTENTION, CACHED, ROTATION, SDPA, SLOTS, SPANS, Sc
 from vkcore.plugin import Graph, Node, PassContext, Trait, Value
 
 _PERMUTE, _EXPAND = "aten.permute.default", "aten.expand.default"
+_LEAST_FACTOR = 1 / 32  # A smaller factor on the query may be what keeps it within the range of halves.
 
 
 def lower_attention(graph: Graph, context: PassContext) -> int:
-    """Computes each mask's spans once for all layers, and lets grouped heads share their keys instead of copies."""
+    """Computes each mask's spans once for all layers, and lets grouped heads share their keys instead of copies.
+
+    A factor on the query joins the scale of the scores.
+    """
     spans: dict[Value, Value] = {}
     reshapes = context.ops_with(Trait.RESHAPE)
     count = 0
@@ -20,7 +24,10 @@ def lower_attention(graph: Graph, context: PassContext) -> int:
         if node.op == SDPA:
             scoring = Scoring(q.shape[-1] ** -0.5 if node["scale"] is None else node["scale"], causal=node["is_causal"])
         else:
-            scoring = node["scoring"]
+            scoring = Scoring(*node["scoring"])
+        if scaling := _scaling(graph, node, q, reshapes):
+            scoring = scoring._replace(scale=scoring.scale * scaling["other"])
+            graph.replace(scaling.output, scaling.source)
         shared_k, shared_v = _before_repeat(k, reshapes), _before_repeat(v, reshapes)
         k, v = (shared_k, shared_v) if shared_k.shape[1] == shared_v.shape[1] else (k, v)
         while mask and (step := mask.made_by(_EXPAND)) and step.source.shape[-1:] == mask.shape[-1:]:
@@ -31,6 +38,19 @@ def lower_attention(graph: Graph, context: PassContext) -> int:
         args = {"key": k, "value": v, "attn_mask": mask, "spans": spans.get(mask), "scoring": scoring}
         graph.edit(node, op=ATTENTION, args=args)
     return count
+
+
+def _scaling(graph: Graph, attention: Node, q: Value, reshapes: frozenset[str]) -> Node | None:
+    """The node that multiplies `q` by a number for this attention alone, which can join the scale of the scores."""
+    user = attention
+    while attention.inputs.count(attention["query"]) == 1 and graph.sole_user(q) is user:
+        if step := q.made_by(_PERMUTE, *reshapes):
+            user, q = step, step.source
+            continue
+        step = q.made_by("aten.mul.Tensor", "aten.mul.Scalar")
+        is_number = step and isinstance(step["other"], float) and _LEAST_FACTOR <= step["other"] <= 1
+        return step if step and is_number and step.source.dtype == q.dtype else None
+    return None
 
 
 def _is_regular(q: Value, k: Value, v: Value, mask: Value | None) -> bool:

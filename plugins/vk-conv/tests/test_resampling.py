@@ -62,3 +62,12 @@ def test_channels_last_at_sizes_below_the_bounds():
         dynamic_shapes=[{0: Dim("batch", max=3), 2: Dim.DYNAMIC, 3: Dim.DYNAMIC}],
         plugins=PLUGINS,
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_nearest_copies_runs_of_channels(dtype):
+    def function(x):
+        images = [x[..., start:end].permute(0, 3, 1, 2) for start, end in ((0, 24), (8, 16), (2, 10), (0, 6))]
+        return [F.interpolate(x, (7, 9), mode=mode) for x in images for mode in ("nearest", "nearest-exact")]
+
+    assert_matches_elementwise(function, [torch.randn(2, 3, 5, 24).to(dtype)], tolerance=0, atol=0)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vk_conv.geometry import per_axis, three
+from vk_conv.geometry import channels_last, per_axis, three
 from vk_conv.planes import order_like, planes, spatial_size
 from vkcore.plugin import FLOATS, Call, OpImpl, ResizeFn, Shader, Tensor, tuning
 
@@ -77,11 +77,15 @@ class _Resampler:
             call.copy(x, y)
 
     def _dispatch(self, call: Call, x: Tensor, y: Tensor, scales: list[float], constants: dict[str, Any]) -> Tensor:
+        run, order = 16 // y.itemsize, channels_last(x.rank)
+        is_copy = self.taps == 1 and x.dtype == y.dtype and not y.is_dense
+        if not (is_copy and x.shape[1] % run == 0 and x.permute(order).is_aligned(run)):
+            run = 1
         call.dispatch(
             RESAMPLE,
-            threads=y.numel,
+            threads=y.numel // run,
             params=three("scale", scales, 1.0),
-            constants=constants | {"TAPS": self.taps},
+            constants=constants | {"TAPS": self.taps, "RUN": run},
             parts=[planes(x, y, self.axes)],
         )
         return y

@@ -60,3 +60,19 @@ def test_a_gated_block_is_three_projections(joined, precision, quantize, op):
 @pytest.mark.parametrize("feature", ["rms-norm", "chains", "merge-projections", "epilogues", "prologues"])
 def test_each_fusion_can_be_switched_off(feature):
     assert sum(kernels(check_block(False, "int4", disable=[f"vk-fusion:{feature}"])).values()) > 3
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_a_projection_without_a_bias_joins_those_that_have_one(quantize):
+    class Three(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(nn.Linear(64, width, bias=width != 8) for width in (8, 16, 24))
+
+        def forward(self, x):
+            return [layer(x) for layer in self.layers]
+
+    module = Three()
+    for layer in module.layers:
+        layer.weight.data = dequantized(layer.weight) if quantize else layer.weight.data
+    assert sum(kernels(assert_matches_eager(module, (torch.randn(5, 64),), quantize=quantize)).values()) == 1

@@ -45,7 +45,10 @@ def _fuse_result(graph: Graph, context: PassContext, node: Node, formula: Formul
         reshapes.append(step)
     producer = source.producer
     impl = producer and context.impl(producer)
-    if not producer or not impl or not impl.takes_epilogue or len(producer.outputs) != 1 or source.dtype not in FLOATS:
+    if not producer or not impl or not impl.takes_epilogue or source.dtype not in FLOATS:
+        return False
+    others = producer.outputs[1:]  # such as a norm's statistics
+    if any(other.users or graph.leaves(other) for other in others):
         return False
     views: list[Node] = []
     if source.shape != value.shape:
@@ -61,17 +64,17 @@ def _fuse_result(graph: Graph, context: PassContext, node: Node, formula: Formul
     )
     epilogue = _epilogue(formula, {value: so_far.rounded(source.dtype)}, list(operands), paired)
     result = source.like(dtype=node.output.dtype)
-    fused = producer.copy(outputs=(result,), epilogue=epilogue)
+    fused = producer.copy(outputs=(result, *(other.like() for other in others)), epilogue=epilogue)
     if not epilogue or not context.impl(fused):
         return False
     added = [*views, fused]
     for step in reversed(reshapes):
-        added.append(step.copy(source=added[-1].output, outputs=(step.output.like(dtype=result.dtype),)))
+        added.append(step.copy(source=added[-1].outputs[0], outputs=(step.output.like(dtype=result.dtype),)))
         if context.refusal(added[-1]) and not context.refusal(step):
             return False  # This reshape has a kernel for the old dtype, but none for the new.
     for new in added:
         graph.insert(new)
-    graph.replace(node.output, added[-1].output)
+    graph.replace(node.output, added[-1].outputs[0])
     graph.remove(node)
     return True
 

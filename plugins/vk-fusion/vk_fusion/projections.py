@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vkcore.plugin import Graph, Node, PassContext, Value
+from vkcore.plugin import Graph, Node, PassContext, Value, VkcoreError
 
 SLICE = "aten.slice.Tensor"
 
@@ -23,6 +23,17 @@ def feature_args(node: Node, context: PassContext) -> Collection[int]:
     return impl.feature_args if is_own and node.source.shape[:-1] == node.output.shape[:-1] else ()
 
 
+def _bias_position(node: Node, positions: Collection[int]) -> int | None:
+    """Where its argument `bias` is, if that has the result's dtype or is absent. An absent one is the same as zeros."""
+    try:
+        bias = node["bias"]
+    except VkcoreError:  # The op has no such argument, or no names at all.
+        return None
+    at = list(node.named).index("bias")
+    is_plain = at in positions and (bias is None or (bias.rank == 1 and bias.dtype == node.output.dtype))
+    return at if is_plain else None
+
+
 def merge_projections(graph: Graph, context: PassContext) -> int:
     families: dict[Any, list[Node]] = defaultdict(list)
     for node in graph.nodes:
@@ -30,6 +41,7 @@ def merge_projections(graph: Graph, context: PassContext) -> int:
             kinds = tuple(
                 (arg.dtype, arg.data.dtype, arg.shape[1:]) if at in positions and arg is not None else arg
                 for at, arg in enumerate(node.args)
+                if at != _bias_position(node, positions)
             )
             families[node.op, tuple(positions), kinds, node.norm, node.output.dtype].append(node)
     count = 0
@@ -52,9 +64,13 @@ def _merge(graph: Graph, context: PassContext, nodes: list[Node], positions: Col
         return False
     args = list(first.args)
     for at in positions:
-        if args[at] is not None:
-            rows = np.concatenate([node.args[at].data for node in nodes])
-            args[at] = Value.constant(rows, f"{args[at].name}+{len(nodes) - 1}", args[at].dtype)
+        parts = [node.args[at] for node in nodes]
+        if given := next(filter(None, parts), None):
+            rows = [
+                part.data if part else np.zeros_like(given.data, shape=width)  # type: ignore[call-overload]
+                for part, width in zip(parts, widths, strict=True)
+            ]
+            args[at] = Value.constant(np.concatenate(rows), f"{given.name}+{len(nodes) - 1}", given.dtype)
     merged = first.copy(args=tuple(args), outputs=(whole,), scope=first.scope.rpartition(".")[0])
     if not context.impl(merged):
         return False

@@ -6,6 +6,7 @@ CONSTANT int PIECE_TYPE = F32;
 CONSTANT int Y_TYPE = F32;
 CONSTANT uint RANK = 1;
 CONSTANT uint AXIS = 0;
+CONSTANT bool WIDE = false;  // If true, sizes and strides count 16 bytes as one element, which is copied as it is.
 
 // y: dense, `count` elements. pieces: the addresses of non-empty tensors with any strides, to be joined along AXIS.
 // table: y's sizes; where each piece starts along AXIS; each piece's strides.
@@ -29,5 +30,6 @@ void main() {
     [[unroll]] for (uint axis = 0u; axis < RANK; axis++) {
         offset += position[axis] * AT_32(table, RANK + piece_count + piece * RANK + axis);
     }
-    copy_element(AT_64(pieces, piece), PIECE_TYPE, offset, y, Y_TYPE, i);
+    if (WIDE) AT_32x4(y, i) = AT_32x4(AT_64(pieces, piece), offset);
+    else copy_element(AT_64(pieces, piece), PIECE_TYPE, offset, y, Y_TYPE, i);
 }

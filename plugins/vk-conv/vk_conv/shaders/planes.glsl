@@ -19,8 +19,9 @@ Place locate(uint i) {
     return CHANNELS_LAST ? Place(at.w, i % channels, at.xyz) : Place(at.w / channels, at.w % channels, at.xyz);
 }
 
-// Loads the element of x at position `source`, in the same plane as `place`.
-float load_at(Place place, uvec3 source) {
-    uint first = place.image * image_step + place.channel * channel_step;
-    return load_float(x, X_TYPE, first + source.x * step_0 + source.y * step_1 + source.z * step_2);
+// The offset in x of position `source`, in the same plane as `place`.
+uint offset_of(Place place, uvec3 source) {
+    return place.image * image_step + place.channel * channel_step + source.x * step_0 + source.y * step_1 + source.z * step_2;
 }
+
+float load_at(Place place, uvec3 source) { return load_float(x, X_TYPE, offset_of(place, source)); }

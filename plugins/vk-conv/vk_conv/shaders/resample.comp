@@ -8,6 +8,8 @@ CONSTANT uint TAPS = 1;  // The inputs read along each axis: 1 for nearest, 2 fo
 CONSTANT bool CENTRED = false;  // If true, a position stands for the middle of a pixel.
 // Unless this is -1, only this axis is resized, with an antialiasing filter that widens as the image shrinks.
 CONSTANT int SMOOTHED_AXIS = -1;
+// Unless this is 1, a thread copies this many channels of the nearest pixel, which are 16 aligned bytes in x and in y.
+CONSTANT uint RUN = 1;
 
 float smoothed(Place place, float scale) {
     const int AXIS = SMOOTHED_AXIS < 0 ? 0 : SMOOTHED_AXIS;
@@ -24,14 +26,16 @@ float smoothed(Place place, float scale) {
     return total != 0.0 ? sum / total : sum;
 }
 
+uvec3 nearest(Place place, vec3 scale) {
+    precise vec3 position = scale * (vec3(place.at) + (CENTRED ? 0.5 : 0.0));
+    // An axis with a scale of 1 uses the integer position, because floats cannot tell large positions apart.
+    return min(mix(uvec3(position), place.at, equal(scale, vec3(1.0))), INPUT_SIZE - 1u);
+}
+
 float interpolated(Place place, vec3 scale) {
+    if (TAPS == 1u) return load_at(place, nearest(place, scale));
     precise vec3 position = scale * (vec3(place.at) + (CENTRED ? 0.5 : 0.0));
     ivec3 last = ivec3(INPUT_SIZE) - 1;
-    if (TAPS == 1u) {
-        // An axis with a scale of 1 uses the integer position, because floats cannot tell large positions apart.
-        uvec3 source = mix(uvec3(position), place.at, equal(scale, vec3(1.0)));
-        return load_at(place, min(source, uvec3(last)));
-    }
     if (CENTRED) position -= 0.5;
     if (TAPS == 2u) position = max(position, 0.0);
     ivec3 below = min(ivec3(floor(position)), last);
@@ -51,9 +55,10 @@ float interpolated(Place place, vec3 scale) {
 
 // Resizes each plane. A scale is the distance in x between neighbours in y.
 void main() {
-    uint i = thread_index();
+    uint i = thread_index() * RUN;
     if (i >= count) return;
     vec3 scale = vec3(scale_0, scale_1, scale_2);
     Place place = locate(i);
-    store_float(y, Y_TYPE, i, SMOOTHED_AXIS < 0 ? interpolated(place, scale) : smoothed(place, scale[max(SMOOTHED_AXIS, 0)]));
+    if (RUN > 1u) AT_32x4(y, i / RUN) = AT_32x4(x, offset_of(place, nearest(place, scale)) / RUN);
+    else store_float(y, Y_TYPE, i, SMOOTHED_AXIS < 0 ? interpolated(place, scale) : smoothed(place, scale[max(SMOOTHED_AXIS, 0)]));
 }
