@@ -6,7 +6,8 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _MAX_THREADS = 8  # more would only wait for memory and for the interpreter's lock
 _AHEAD = 2  # results for each thread that may wait to be taken
