@@ -27,12 +27,13 @@ _IDENTITIES = {
 }
 _FOLDED_GROWTH = 1 << 16  # A node is evaluated early only if that adds at most this many elements to the program.
 _LONGEST_TABLE = 1024  # The bytes of 256 floats. A longer vector of bytes may be a matrix that is stored flat.
+_BIT_OPS = ("aten.bitwise_", "aten.__and__", "aten.__lshift__", "aten.__rshift__")
 
 
 def canonicalize(graph: Graph, reshapes: frozenset[str] = ATEN_RESHAPES, *, keep_codes: bool = False) -> None:
     """Drop identities, turn splits into slices, merge repeated nodes, and evaluate those with constant inputs.
 
-    With `keep_codes`, a constant of one byte an element is not widened, so that a pass can see a quantized weight.
+    With `keep_codes`, constant integers are not widened or unpacked, so that a pass can see a quantized weight.
     """
     graph.remove_dead()
     for node in graph.find("aten.split_with_sizes.default"):
@@ -53,7 +54,11 @@ def canonicalize(graph: Graph, reshapes: frozenset[str] = ATEN_RESHAPES, *, keep
 
 
 def widens_codes(node: Node) -> bool:
-    """Whether the node makes wider numbers from a constant matrix of bytes."""
+    """Whether the node makes wider numbers from a constant matrix of bytes, or unpacks one of wider integers."""
+    if node.op.startswith(_BIT_OPS) or (node.op == CAST and node.output.dtype in FLOATS):
+        words = ("int16", "int32") if node.op == CAST else ("int16", "int32", "int64")
+        if any(value.is_constant and value.dtype in words and value.rank > 1 for value in node.inputs):
+            return True
     return any(map(_may_be_codes, node.inputs)) and any(ITEMSIZE.get(value.dtype, 1) > 1 for value in node.outputs)
 
 

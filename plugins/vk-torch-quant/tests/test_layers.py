@@ -144,6 +144,25 @@ def test_codes_in_words_with_a_dynamic_batch(net):
     assert sum(program.report.ops.values()) == 1
 
 
+WORDS = {
+    "a broadcast shift": lambda w: (w[..., None] >> torch.arange(0, 32, 4, dtype=torch.int32)).flatten(1) & 15,
+    "a shift for each code": lambda w: torch.stack([w >> shift & 15 for shift in range(0, 32, 4)], -1).flatten(1),
+    "masks first": lambda w: torch.cat([(w & 15 << shift) >> shift for shift in range(0, 16, 4)] * 2, 1),
+}
+
+
+@pytest.mark.parametrize("name", WORDS)
+def test_few_codes_in_words_stay_packed(net, packed_format, name):
+    words, scales = codes(-(2**31), 2**31, torch.int32, (ROWS, DEPTH // 8)), torch.rand(ROWS, 1)
+    model = net(lambda m, x: F.linear(x, (WORDS[name](m.words) - 8) * m.s), words=words, s=scales)
+    assert packed_format(model, torch.randn(3, DEPTH)) == by_row(4, 8)
+
+
+def test_a_code_in_each_word_stays_packed(net, packed_format):
+    model = net(lambda m, x: F.linear(x, m.q.float() * m.s), q=codes(-8, 8, torch.int32), s=torch.rand(ROWS, 1))
+    assert packed_format(model, torch.randn(3, DEPTH)) == by_row(4, 8)
+
+
 UNFIT = {
     "a multiple of 32": lambda m, x: F.linear(x[:, :100], m.q[:, :100] * m.s),
     "runs of 16": lambda m, x: F.linear(x, m.q * m.blocks.flatten().repeat(32)),
