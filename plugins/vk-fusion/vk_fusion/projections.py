@@ -67,7 +67,7 @@ def _merge(graph: Graph, context: PassContext, nodes: list[Node], positions: Col
         parts = [node.args[at] for node in nodes]
         if given := next(filter(None, parts), None):
             rows = [
-                part.data if part else np.zeros_like(given.data, shape=width)  # type: ignore[call-overload]
+                part.data if part else np.zeros_like(given.data, shape=width)  # type: ignore[arg-type]
                 for part, width in zip(parts, widths, strict=True)
             ]
             args[at] = Value.constant(np.concatenate(rows), f"{given.name}+{len(nodes) - 1}", given.dtype)
