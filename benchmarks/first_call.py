@@ -6,8 +6,8 @@ Each model is timed in a new process, with an empty pipeline cache and with the 
 of the copies is a steady call with arrays, less one with DeviceTensors. `--keep` keeps the compiled models, or uses
 those that are there.
 
-A shape of decoder_shapes.py is compiled at int4, and timed to its first token as `vkcore generate` runs it: with a short
-prompt, a long one, and after preparing for every length, as a chat does.
+A shape of decoder_shapes.py is compiled at int4, and timed to its first token as `vkcore generate` runs it: with a
+short prompt, a long one, and after preparing for every length, as a chat does.
 """
 
 import argparse
