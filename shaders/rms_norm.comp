@@ -1,36 +1,45 @@
 #version 460
 #include "vkcore.glsl"
-#include "math.glsl"
 #include "reduce.glsl"
 
-layout(push_constant) uniform Params { VK_HEADER; uint64_t x; uint64_t weight; uint64_t y; uint width; float eps; };
+layout(push_constant) uniform Params {
+    VK_HEADER; EPILOGUE_PARAMS; uint64_t x; uint64_t weight; uint width; uint row_step; float eps;
+};
+#include "epilogue.glsl"
 CONSTANT int X_TYPE = F32;
 CONSTANT int WEIGHT_TYPE = NONE;
-CONSTANT int Y_TYPE = F32;
+CONSTANT uint HELD = 1;  // A thread keeps this many groups of four elements in registers, and reads any others twice.
 CONSTANT bool IS_LONG = false;
 
-// x, y: dense floats [rows, width]; weight: [width], or none. y = x / sqrt(mean(x^2) + eps) * weight.
-// One workgroup a row.
+// Four elements from column `col` of the row that starts at base[first], and zeros past its end.
+vec4 load_quad(uint64_t base, int type, uint first, uint col) {
+    if (type == NONE) return vec4(1.0);
+    vec4 values;
+    if (WHOLE_QUADS) values = read_float4(base, type, (first + min(col, width - 4u)) / 4u);
+    else [[unroll]] for (uint i = 0u; i < 4u; i++) values[i] = load_float(base, type, first + min(col + i, width - 1u));
+    return mix(vec4(0.0), values, lessThan(col + uvec4(0u, 1u, 2u, 3u), uvec4(width)));
+}
+
+// x: floats [rows, width], whose rows lie `row_step` apart; weight: [width], or none.
+// y = epilogue(x / sqrt(mean(x^2) + eps) * weight). One workgroup a row.
 void main() {
-    uint first = group_index() * width, t = gl_LocalInvocationID.x;
-    uint quads = width % 4u == 0u ? width / 4u : 0u;
-    float squares = 0.0;
-    for (uint i = t; i < quads; i += WORKGROUP) {
-        vec4 v = load_float4(x, X_TYPE, first / 4u + i);
-        squares += dot(v, v);
+    const uint STEP = 4u * WORKGROUP;
+    uint row = group_index(), first = row * row_step, own = 4u * gl_LocalInvocationID.x;
+    vec4 held[HELD], gains[HELD];
+    [[unroll]] for (uint i = 0u; i < HELD; i++) {
+        held[i] = load_quad(x, X_TYPE, first, own + i * STEP);
+        gains[i] = load_quad(weight, WEIGHT_TYPE, 0u, own + i * STEP);
     }
-    for (uint i = 4u * quads + t; i < width; i += WORKGROUP) {
-        float v = load_float(x, X_TYPE, first + i);
-        squares += v * v;
+    float squares = 0.0;
+    [[unroll]] for (uint i = 0u; i < HELD; i++) squares += dot(held[i], held[i]);
+    for (uint col = own + HELD * STEP; col < width; col += STEP) {
+        vec4 values = load_quad(x, X_TYPE, first, col);
+        squares += dot(values, values);
     }
     float scale = safe_rsqrt(group_sum(squares) / float(width) + eps);
-    for (uint i = t; i < quads; i += WORKGROUP) {
-        vec4 factor = WEIGHT_TYPE == NONE ? vec4(1.0) : load_float4(weight, WEIGHT_TYPE, i);
-        store_float4(y, Y_TYPE, first / 4u + i, load_float4(x, X_TYPE, first / 4u + i) * scale * factor);
-    }
-    for (uint i = 4u * quads + t; i < width; i += WORKGROUP) {
-        float factor = WEIGHT_TYPE == NONE ? 1.0 : load_float(weight, WEIGHT_TYPE, i);
-        store_float(y, Y_TYPE, first + i, load_float(x, X_TYPE, first + i) * scale * factor);
-    }
+    [[unroll]] for (uint i = 0u; i < HELD; i++)
+        if (own + i * STEP < width) store_results(row, own + i * STEP, width, held[i] * scale * gains[i]);
+    for (uint col = own + HELD * STEP; col < width; col += STEP)
+        store_results(row, col, width, load_quad(x, X_TYPE, first, col) * scale * load_quad(weight, WEIGHT_TYPE, 0u, col));
     if (IS_LONG && loops_were_cut()) raise_fault(width);
 }

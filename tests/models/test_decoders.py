@@ -121,7 +121,7 @@ def test_prefill_then_decode(kind, precision):
     assert_fused(program.report, 0 if kind in WITHOUT_ROPE else 2 * LAYERS)
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma2", "gemma3_text", "olmo2"])
 def test_int4_with_halves(kind):
     """The reference is eager float32 on the weights that the 4-bit codes stand for."""
     model = make_model(kind)
@@ -132,6 +132,8 @@ def test_int4_with_halves(kind):
         if weight.ndim == 2:
             weight.data = dequantized(weight)
     assert_decodes(program, model, TOLERANCES["fp16"])
+    # Every norm is inside another kernel, but for those of OLMo 2 that span all the heads of Q or of K.
+    assert program.report.ops.get("vk.rms_norm", 0) == (2 * LAYERS if kind == "olmo2" else 0)
 
 
 @pytest.mark.parametrize("kind", UNUSUAL)

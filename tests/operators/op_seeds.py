@@ -96,6 +96,7 @@ ADD = (("add", "", -1, -3),)
 GATE = (("sigmoid", "", -1), ("mul", "", 0, -2), ("add", "", 1, -3))
 seed("vk.elementwise", STEPS, (X, real(8), flags(5, 1)))
 seed("vk.rms_norm", X, real(8), 1e-5)
+seed("vk.rms_norm", X, None, 1e-5, epilogue=Epilogue(ADD, (X,)))
 seed("vk.prepack", real(3, 5, source="constant"))
 seed("vk.require", flags(1), "it holds", gives=())
 
@@ -244,6 +245,9 @@ for _format, _levels in [
     seed(_linear, real(3, 64), *_packed, real(12), *_layout, epilogue=Epilogue(ADD, (real(3, 12),)))
     _fused = {"norm": Norm(real(64), 1e-5), "epilogue": Epilogue(GATE, (real(1),), True)}
     seed(_linear, real(5, 64), *_packed, None, *_layout, precision="fp16", **_fused)
+    for _rows in (1, 5):
+        _branch = real(_rows, 64), *_packed, None, *_layout, real(_rows, 64), real(2, 64), 1e-5
+        seed(f"vk.linear{_format.bits}bit/adding", *_branch, gives=(F32, F32))
 seed("vkcore.dequantize.default", *_packed, *_layout)
 _packed = [Operand((12, 32), "uint8", "constant"), half(12, 2, source="constant")]
 seed("vk.embedding4bit", whole(3, 5), *_packed)

@@ -48,7 +48,7 @@ class Bounds:
         result = self._of_op(node, impl)
         if not node.epilogue:
             return result
-        result = Bound(result.peak)
+        result = Bound(result.peak) if node.epilogue.paired else result  # Pairing makes other rows.
         return of_formula(
             node.epilogue.steps, [lambda: result] * 2 + [partial(self, x) for x in node.epilogue.operands]
         )

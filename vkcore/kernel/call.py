@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from vkcore.kernel import formula
 from vkcore.kernel.dispatch import Part
 from vkcore.kernel.epilogue import epilogue_part
-from vkcore.kernel.standard import StandardKernels
+from vkcore.kernel.norms import NormKernels
 from vkcore.kernel.tensor import Tensor
 from vkcore.program.graph import Epilogue, Norm
 
 
 @dataclass(eq=False, kw_only=True)
-class Call(StandardKernels):
+class Call(NormKernels):
     """One node at one set of shapes: its results, and what was fused into it.
 
     Tensor arguments may have any strides, so ask for `dense` where that matters.

@@ -1,21 +1,17 @@
-"""The core's own kernels, which every op may use: copies, elementwise formulas, the RMS norm and row scaling."""
+"""The core's own kernels, which every op may use: copies and elementwise formulas."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
-from vkcore.kernel import abi, formula, tuning
+from vkcore.kernel import abi, formula
 from vkcore.kernel.dispatch import Part, walk
 from vkcore.kernel.dispatcher import Dispatcher
 from vkcore.kernel.shader import LIBRARY, Shader
 from vkcore.kernel.tensor import Tensor
 from vkcore.program.dtypes import FLOATS
-from vkcore.program.graph import Norm
 
-COPY, COPY_BYTES, ELEMENTWISE, RMS_NORM, SCALE_ROWS = (
-    Shader(LIBRARY, name) for name in ("copy", "copy_bytes", "elementwise", "rms_norm", "scale_rows")
-)
+COPY, COPY_BYTES, ELEMENTWISE = (Shader(LIBRARY, name) for name in ("copy", "copy_bytes", "elementwise"))
 
 
 def _in_units(x: Tensor, unit: int) -> Tensor:
@@ -56,33 +52,6 @@ class StandardKernels(Dispatcher):
         view = tensor.try_reshape(shape) or self.dense(tensor).try_reshape(shape)
         assert view is not None
         return view
-
-    def normalized(self, x: Tensor, norm: Norm | None, dtype: str) -> Tensor:
-        """Dense `x` as `dtype`, after `norm` if there is one: for kernels that do not apply `call.norm` themselves."""
-        if norm is None:
-            return self.dense(x, dtype)
-        y, is_long = self.empty(x.shape, dtype), x.shape[-1] > tuning.LONGEST_UNCHECKED_ROW
-        self.dispatch(
-            RMS_NORM,
-            groups=y.numel and math.prod(x.shape[:-1]),
-            reads={"x": self.dense(x), "weight": norm.weight and self.dense(norm.weight.broadcast_to(x.shape[-1:]))},
-            writes={"y": y},
-            params={"width": x.shape[-1], "eps": float(norm.eps)},
-            constants={"IS_LONG": is_long},
-            fault="this driver cannot loop over a row of {} elements; upgrade it" if is_long else "",
-        )
-        return y
-
-    def scaled_halves(self, x: Tensor, norm: Norm | None = None) -> Tensor:
-        """`x`, after `norm` if there is one, as halves that cannot overflow: each row is divided by a power of two.
-
-        Rows start on 16-byte boundaries. A shader undoes the division with `row_scale`, from matrix_units.glsl.
-        """
-        x, width = self.normalized(x, norm, "float32"), x.shape[-1]
-        y = self.empty((*x.shape[:-1], -(-width // 8) * 8 + 8), "float16")
-        sizes = {"width": width, "pitch": y.shape[-1]}
-        self.dispatch(SCALE_ROWS, groups=math.prod(x.shape[:-1]), reads={"x": x}, writes={"y": y}, params=sizes)
-        return y.narrow(x.rank - 1, 0, width)
 
     def _evaluate(self, steps: formula.Steps, inputs: Sequence[Tensor], target: Tensor) -> Tensor:
         order = target.order

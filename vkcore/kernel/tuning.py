@@ -47,6 +47,8 @@ LONGEST_PACKED_DOT_PRODUCT = 1 << 17  # The same for packed weights, of which on
 LONGEST_UNCHECKED_KEYS = 1 << 14  # Attention over more keys than this checks whether its loops were ended.
 LONGEST_UNCHECKED_ROW = 1 << 22  # A norm of a longer row than this checks whether its loops were ended.
 
+LONGEST_HELD_ROW = 8192  # A norm that must keep its row in a workgroup's registers takes no longer row than this.
+
 # The tile and the workgroup that tiles.glsl is written for: each thread keeps 4 x 4 sums in registers.
 PLAIN_TILE, PLAIN_TILE_WORKGROUP = TileShape(64, 64, 16, 0, 0), 256
 # A search through a long vector gives this many elements to a workgroup: one load of four for each of 256 threads.
@@ -123,6 +125,7 @@ class PackedMatvec:
     most_unrolled_bits: int = 6  # Wider codes need so many registers that they count as crowded there too.
     # A workgroup takes at most this many batches of rows for one copy of the input. It also bounds the loops.
     most_turns: int = 64
+    most_branch_items: int = 16  # A thread holds at most this many elements of an input that is normalized twice.
     input_loads_in_flight: int = 4  # While copying the input, a thread issues this many loads before it waits.
 
 
@@ -209,6 +212,11 @@ class Rows:
     most_scattered_items: int = 1024  # A thread combines at most this many values for one index in a round.
     shared_window: int = 512  # A pooling window of more elements than this is shared by a workgroup.
     window_loads_in_flight: int = 4  # Each thread of that workgroup issues this many loads before it waits.
+    norm_items: int = 8  # An RMS norm gets one thread for each this many elements of a row, up to `most_lanes`.
+
+    def norm_workgroup(self, width: int, subgroup_size: int) -> int:
+        wanted = 1 << (max(width - 1, 0) // self.norm_items).bit_length()
+        return max(min(wanted, self.most_lanes), self.least_workgroup, subgroup_size)
 
 
 @dataclass(frozen=True)

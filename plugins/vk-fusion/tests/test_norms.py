@@ -31,3 +31,14 @@ def test_a_norm_over_another_axis_is_left_alone_and_a_wider_weight_stays_outside
 
     program = assert_matches_elementwise(model, (torch.randn(2, 4, 4), torch.randn(4, 1)))
     assert program.report.ops["vk.rms_norm"] == program.report.ops["aten.mean.dim"] == 1
+
+
+@pytest.mark.parametrize("width", [1, 7, 260, 8192, 8197, 9000])
+def test_a_norm_reads_part_of_each_row_and_applies_what_follows_it(width):
+    def model(x, w, residual):
+        return [residual + F.rms_norm(x[..., at : at + width], [width], w, 1e-3) * 0.25 for at in (1, 4)]
+
+    program = assert_matches_elementwise(
+        model, (torch.randn(2, 3, width + 8), torch.randn(width), torch.randn(3, width))
+    )
+    assert program.report.ops == {"vk.rms_norm": 2, "aten.slice.Tensor": 2}

@@ -32,7 +32,7 @@ def vk_op_impl() -> Iterator[OpImpl | OpSchema]:
     yield OpImpl(
         chains.ELEMENTWISE, chains.build_elementwise, formula=lambda node, steps, xs: Expr.from_steps(steps, xs)
     )
-    yield OpImpl(norms.RMS_NORM, norms.build_norm, dtypes=FLOATS, bound=norms.norm_bound)
+    yield OpImpl(norms.RMS_NORM, norms.build_norm, dtypes=FLOATS, takes_epilogue=True, bound=norms.norm_bound)
 
 
 @hookimpl

@@ -7,6 +7,7 @@ from vkcore.plugin import Bound, Call, Graph, Match, Node, Norm, PassContext, Pa
 
 RMS_NORM = "vk.rms_norm"
 _EPS = 0.00123  # In a pattern's example this matches any number.
+_MOST_COPIES = 3  # Q, K and V, if their formats differ. For a prompt, each copy of a norm is a dispatch.
 
 
 def _by_power(x: Any, eps: float) -> Any:
@@ -63,16 +64,19 @@ def norm_bound(node: Node, *_: Any) -> Bound:
 
 
 def build_norm(call: Call, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    return call.normalized(x, Norm(weight, eps), call.dtypes[0])
+    return call.normalized(x, Norm(weight, eps), call.dtypes[0], call.epilogue)
 
 
 def fold_into_projections(graph: Graph, context: PassContext) -> int:
+    """Each projection that reads a norm applies it itself, unless something else needs the norm's result too."""
     count = 0
     for norm in graph.find(RMS_NORM):
-        user = graph.sole_user(norm.output)
-        if user and not user.norm and user.source is norm.output and user.inputs.count(norm.output) == 1:
-            fused = user.copy(source=norm["x"], norm=Norm(norm["weight"], norm["eps"]))
-            if context.impl(fused):
-                graph.edit(user, args=fused.args, norm=fused.norm)
-                count += 1
+        users, fused = list(norm.output.users), {"source": norm["x"], "norm": Norm(norm["weight"], norm["eps"])}
+        is_input = all(user.source is norm.output and user.inputs.count(norm.output) == 1 for user in users)
+        if norm.epilogue or graph.leaves(norm.output) or not is_input or len(users) > _MOST_COPIES:
+            continue
+        if all(not user.norm and context.impl(user.copy(**fused)) for user in users):
+            for user in users:
+                graph.edit(user, **fused)
+            count += 1
     return count

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from vk_linear4bit import kernels, ops
+from vk_linear4bit import branches, kernels, ops
 from vk_linear4bit.layers import read_packed
 from vk_linear4bit.quantizer.calibration import calibrate_layers
 from vk_linear4bit.quantizer.rewrite import quantize_layers
@@ -35,6 +35,8 @@ def vk_pass() -> Iterator[Pass]:
     yield Pass("calibrate", calibrate_layers, phase="simplify", after=["as-linear"], options=options)
     yield Pass("quantize", quantize_layers, options=options)
     yield Pass("read-packed", read_packed, after=["quantize"])
+    # What may be stored as halves is decided before this phase, while the bound of each total can still be seen.
+    yield Pass("add-branches", branches.fuse_branches, phase="finalize", before=["squeeze", "prepack"])
 
 
 @hookimpl
@@ -52,6 +54,16 @@ def vk_op_impl() -> Iterator[OpImpl | OpSchema]:
             bound=ops.linear_bound,
             scales_rows=True,
         )
+    for op in sorted(set(branches.ADDING.values())):
+        yield OpSchema(op, branches.ARGUMENTS)
+        yield OpImpl(
+            op,
+            branches.build_adding,
+            accepts=branches.accepts_adding,
+            packs=_PACKS,
+            takes_epilogue=True,
+            feature_args=["packed", "scales", "bias"],
+        )
     for op, arguments in ops.EMBEDDING_ARGUMENTS.items():
         yield OpSchema(op, arguments)
         yield OpImpl(op, kernels.build_embedding, accepts=ops.accepts_embedding, packs=_PACKS)
@@ -63,5 +75,6 @@ def vk_op_impl() -> Iterator[OpImpl | OpSchema]:
 @hookimpl
 def vk_resize_fn() -> Iterator[ResizeFn]:
     yield from (ResizeFn(op, ops.linear_shape) for op in ops.LINEAR_ARGUMENTS)
+    yield from (ResizeFn(op, branches.adding_shapes) for op in sorted(set(branches.ADDING.values())))
     yield from (ResizeFn(op, ops.embedding_shape) for op in ops.EMBEDDING_ARGUMENTS)
     yield ResizeFn(DEQUANTIZE, ops.matrix_shape)

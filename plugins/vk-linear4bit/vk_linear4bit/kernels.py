@@ -37,16 +37,26 @@ def build_linear(
     table: Tensor | None = None,
     text: Any = None,
 ) -> None:
-    format, depth = layout(packed, scales, table, text)
-    parts = [_weight_part(packed, scales, table and call.dense(table), format, depth), call.store_with_epilogue()]
-    parts.append(Part(reads={"bias": bias and call.dense(bias)}))
+    parts = linear_parts(call, packed, scales, bias, table, text)
+    if takes_matvec(call, x):
+        multiply_rows(call, x, packed.shape[0], layout(packed, scales, table, text)[0], table is not None, parts)
+    else:
+        multiply_matrix(call, x, packed.shape[0], parts)
+
+
+def linear_parts(
+    call: Call, packed: Tensor, scales: Tensor, bias: Tensor | None, table: Tensor | None, text: Any
+) -> list[Part]:
+    """The arguments that all the shaders of a linear layer share."""
+    weight = _weight_part(packed, scales, table and call.dense(table), *layout(packed, scales, table, text))
+    return [weight, call.store_with_epilogue(), Part(reads={"bias": bias and call.dense(bias)})]
+
+
+def takes_matvec(call: Call, x: Tensor) -> bool:
     tuned = call.features.tuning
     has_few_rows = call.features.known_layout and uses_matrix_units(call, x)
     most_rows = tuned.few_rows.fewest_rows - 1 if has_few_rows else tuned.packed_matvec.most_rows
-    if math.prod(x.shape[:-1]) > most_rows or depth > tuning.LONGEST_PACKED_DOT_PRODUCT:
-        multiply_matrix(call, x, packed.shape[0], parts)
-    else:
-        multiply_rows(call, x, packed.shape[0], format, table is not None, parts)
+    return math.prod(x.shape[:-1]) <= most_rows and x.shape[-1] <= tuning.LONGEST_PACKED_DOT_PRODUCT
 
 
 def build_embedding(

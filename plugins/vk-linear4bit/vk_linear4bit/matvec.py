@@ -9,7 +9,7 @@ MATVEC, MATVEC_DOT = (Shader(__file__, name) for name in ("matvec", "matvec_dot"
 BLOCK = 32  # The shaders read this many weights of a row at once.
 # The shared memory of the mat-vec shaders, in bytes: for a block of x as integers, for each sum over it, for a block
 # as floats, and for all else but a table.
-_INTEGER_BLOCK_BYTES, _RUN_BYTES, _FLOAT_BLOCK_BYTES, _OTHER_SHARED_BYTES = 64, 8, 128, 1024
+_INTEGER_BLOCK_BYTES, _RUN_BYTES, _FLOAT_BLOCK_BYTES, _OTHER_SHARED_BYTES = 64, 8, 128, 1536
 
 
 class MatvecShape(NamedTuple):
@@ -18,6 +18,15 @@ class MatvecShape(NamedTuple):
     rows: int  # How many rows each lane works on at once.
     unroll: int  # How many loads a lane has in flight for each row.
     resident: int  # How many workgroups a compute unit runs at once.
+
+
+class Branch(NamedTuple):
+    """Makes x a branch that is first added to the residual stream. branches.py says how."""
+
+    residual: Tensor
+    gains: Tensor
+    eps: float
+    total: Tensor | None  # Where to store the sum, if anything needs it.
 
 
 def _matvec_shape(call: Call, cols: int, blocks: int, paired: bool, bits: int) -> MatvecShape:
@@ -46,28 +55,58 @@ def _matvec_shape(call: Call, cols: int, blocks: int, paired: bool, bits: int) -
     return MatvecShape(workgroup, lanes, rows, min(unroll, -(-blocks // lanes)), tuned.resident_threads // workgroup)
 
 
-def multiply_rows(call: Call, x: Tensor, cols: int, format: WeightFormat, has_table: bool, parts: list[Part]) -> None:
+def _uses_dot(call: Call, x: Tensor, has_table: bool) -> bool:
+    return (call.half or x.dtype == "float16") and call.features.integer_dot and not has_table
+
+
+def _plan(call: Call, x: Tensor, cols: int, format: WeightFormat, has_table: bool) -> tuple[MatvecShape, int]:
+    """The shape of the work, and how many blocks of x shared memory holds at once."""
+    blocks, runs = x.shape[-1] // BLOCK, 2 if (format.factor_size or format.group_size) < BLOCK else 1
+    shape = _matvec_shape(call, cols, blocks, bool(call.epilogue and call.epilogue.paired), format.bits)
+    block_bytes = _INTEGER_BLOCK_BYTES + runs * _RUN_BYTES if _uses_dot(call, x, has_table) else _FLOAT_BLOCK_BYTES
+    step = shape.lanes * shape.unroll
+    room = (call.features.shared_bytes - _OTHER_SHARED_BYTES - 4 * (has_table << format.bits)) // block_bytes // step
+    return shape, step * min(room, -(-blocks // step))
+
+
+def can_add_branch(call: Call, x: Tensor, cols: int, format: WeightFormat, has_table: bool) -> bool:
+    """Whether a whole row fits both in a workgroup's registers and in its shared memory."""
+    shape, staged = _plan(call, x, cols, format, has_table)
+    held = shape.workgroup * call.features.tuning.packed_matvec.most_branch_items
+    return cols > 0 and x.shape[-1] <= min(held, staged * BLOCK)
+
+
+def multiply_rows(
+    call: Call,
+    x: Tensor,
+    cols: int,
+    format: WeightFormat,
+    has_table: bool,
+    parts: list[Part],
+    branch: Branch | None = None,
+) -> None:
     features, tuned = call.features, call.features.tuning.packed_matvec
     rows, depth, blocks = math.prod(x.shape[:-1]), x.shape[-1], x.shape[-1] // BLOCK
-    with_dot = (call.half or x.dtype == "float16") and features.integer_dot and not has_table
-    shape = _matvec_shape(call, cols, blocks, bool(call.epilogue and call.epilogue.paired), format.bits)
-    runs = 2 if (format.factor_size or format.group_size) < BLOCK else 1
-    block_bytes = _INTEGER_BLOCK_BYTES + runs * _RUN_BYTES if with_dot else _FLOAT_BLOCK_BYTES
-    levels, step = has_table << format.bits, shape.lanes * shape.unroll
-    room = (features.shared_bytes - _OTHER_SHARED_BYTES - 4 * levels) // block_bytes // step
-    staged = step * min(room, -(-blocks // step))
+    shape, staged = _plan(call, x, cols, format, has_table)
+    residual: Tensor | None
+    if branch:
+        residual, gains, eps, total = branch
+        has_norm = gains.shape[0] == 2
+    else:
+        (weight, eps), has_norm = call.norm or (None, 0.0), call.norm is not None
+        residual, gains, total = None, weight and call.dense(weight.broadcast_to([depth])), None
     constants = {"LANES": shape.lanes, "ROWS": shape.rows, "UNROLL": shape.unroll, "STAGED": staged}
-    constants |= {"STAGING_LOADS": tuned.input_loads_in_flight, "NORM": call.norm is not None}
-    weight, eps = call.norm or (None, 0.0)
+    constants |= {"STAGING_LOADS": tuned.input_loads_in_flight, "NORM": has_norm}
     batches = -(-cols // (shape.workgroup // shape.lanes * shape.rows))
     turns = -(-rows * batches // (shape.resident * features.compute_units))
     turns = max(min(turns, tuned.most_turns), 1) if staged >= blocks else 1
     call.dispatch(
-        MATVEC_DOT if with_dot else MATVEC,
+        MATVEC_DOT if _uses_dot(call, x, has_table) else MATVEC,
         groups=rows * -(-batches // turns),
         workgroup=shape.workgroup,
-        reads={"x": call.dense(x), "norm_weight": weight and call.dense(weight.broadcast_to([depth]))},
+        reads={"x": call.dense(x), "gains": gains, "residual": residual},
+        writes={"total": total},
         params={"tokens": rows, "cols": cols, "turns": turns, "eps": float(eps)},
-        constants=constants | ({"TABLE_SIZE": levels} if has_table else {}),
+        constants=constants | ({"TABLE_SIZE": 1 << format.bits} if has_table else {}),
         parts=parts,
     )

@@ -7,7 +7,8 @@
 //   float block_dot(Staged staged, Block raw)
 //       multiplies it by one block of weights.
 const uint STEP = LANES * UNROLL;
-shared float squares_of_subgroup[WORKGROUP / SUBGROUP];
+const uint SUBGROUPS = WORKGROUP / SUBGROUP;
+shared float squares_of_subgroup[RESIDUAL_TYPE == NONE ? SUBGROUPS : 2u * SUBGROUPS];
 Block next_blocks[UNROLL * ROWS];
 
 void fetch_weights(uint first_row, uint first_block) {
@@ -31,6 +32,47 @@ void load_word(uint64_t base, int type, uint word, out vec4 low, out vec4 high) 
     }
 }
 
+// The norm's factor, from each thread's part of the sum of squares. It includes a barrier. Each of the row's norms has
+// its own part of shared memory, so that no barrier is needed before it.
+float inverse_rms(float squares, uint norm) {
+    squares = subgroupAdd(squares);
+    if (subgroupElect()) squares_of_subgroup[norm * SUBGROUPS + gl_SubgroupID] = squares;
+    barrier();
+    squares = 0.0;
+    for (uint i = gl_SubgroupInvocationID; i < SUBGROUPS; i += SUBGROUP) squares += squares_of_subgroup[norm * SUBGROUPS + i];
+    return safe_rsqrt(subgroupAdd(squares) / float(32u * BLOCKS) + eps);
+}
+
+// As stage_x, for x that is a branch. The whole row is held in registers. The first workgroup stores the total.
+float stage_total(uint token) {
+    const uint WORDS = 4u * BLOCKS, QUADS = 2u * ((WORDS + WORKGROUP - 1u) / WORKGROUP);
+    vec4 values[QUADS], residuals[QUADS], first_gains[QUADS], second_gains[QUADS];
+    [[unroll]] for (uint i = 0u; i < QUADS; i++) {
+        uint quad = 2u * min(local_index() + i / 2u * WORKGROUP, WORDS - 1u) + i % 2u;
+        values[i] = read_float4(x, F32, token * 2u * WORDS + quad);
+        residuals[i] = read_float4(residual, F32, token * 2u * WORDS + quad);
+        first_gains[i] = read_float4(gains, F32, quad);
+        second_gains[i] = NORM ? read_float4(gains, F32, 2u * WORDS + quad) : vec4(1.0);
+    }
+    float squares = 0.0;
+    [[unroll]] for (uint i = 0u; i < QUADS; i++) if (local_index() + i / 2u * WORKGROUP < WORDS) squares += dot(values[i], values[i]);
+    float factor = inverse_rms(squares, 1u);
+    squares = 0.0;
+    [[unroll]] for (uint i = 0u; i < QUADS; i += 2u) {
+        uint word = local_index() + i / 2u * WORKGROUP;
+        if (word >= WORDS) continue;
+        vec4 low = fma(values[i] * factor, first_gains[i], residuals[i]);
+        vec4 high = fma(values[i + 1u] * factor, first_gains[i + 1u], residuals[i + 1u]);
+        if (TOTAL_TYPE != NONE && group_index() < tokens) {
+            store_float4(total, F32, 2u * (token * WORDS + word), low);
+            store_float4(total, F32, 2u * (token * WORDS + word) + 1u, high);
+        }
+        squares += dot(low, low) + dot(high, high);
+        stage_word(word / 4u, word % 4u, low * second_gains[i], high * second_gains[i + 1u]);
+    }
+    return squares;
+}
+
 // Copies x to shared memory. Returns this thread's part of the sum of squares.
 // The norm's division by the root mean square is applied to the results, at the end.
 float stage_x(uint token, uint first_block) {
@@ -42,7 +84,7 @@ float stage_x(uint token, uint first_block) {
         [[unroll]] for (uint i = 0u; i < BATCH; i++) {
             uint word = 4u * first_block + min(first + i * WORKGROUP, words - 1u);
             load_word(x, X_TYPE, token * (4u * BLOCKS) + word, lows[i], highs[i]);
-            load_word(norm_weight, NORM_WEIGHT_TYPE, word, low_factors[i], high_factors[i]);
+            load_word(gains, GAINS_TYPE, word, low_factors[i], high_factors[i]);
         }
         [[unroll]] for (uint i = 0u; i < BATCH; i++) {
             uint word = first + i * WORKGROUP;
@@ -73,15 +115,9 @@ void multiply() {
         for (uint chunk = 0u; chunk < BLOCKS; chunk += STAGED) {
             if (turn == 0u) {
                 if (chunk > 0u) barrier();
-                squares += stage_x(token, chunk);
-                float total = NORM ? subgroupAdd(squares) : 0.0;
-                if (NORM && subgroupElect()) squares_of_subgroup[gl_SubgroupID] = total;
-                barrier();
-                if (NORM) {
-                    total = 0.0;
-                    for (uint i = gl_SubgroupInvocationID; i < WORKGROUP / SUBGROUP; i += SUBGROUP) total += squares_of_subgroup[i];
-                    norm_factor = safe_rsqrt(subgroupAdd(total) / float(32u * BLOCKS) + eps);
-                }
+                squares += RESIDUAL_TYPE == NONE ? stage_x(token, chunk) : stage_total(token);
+                if (NORM) norm_factor = inverse_rms(squares, 0u);
+                else barrier();
             }
             for (uint start = 0u; start < STAGED && chunk + start < BLOCKS; start += STEP) {
                 Block blocks[UNROLL * ROWS];

@@ -1,7 +1,8 @@
 // The parameters of matvec.comp and matvec_dot.comp. A block is 32 weights.
 layout(push_constant) uniform Params {
     VK_HEADER; EPILOGUE_PARAMS;
-    uint64_t x; uint64_t packed; uint64_t scales; uint64_t table; uint64_t bias; uint64_t norm_weight;
+    uint64_t x; uint64_t packed; uint64_t scales; uint64_t table; uint64_t bias;
+    uint64_t gains; uint64_t residual; uint64_t total;
     uint tokens; uint cols; uint turns; float eps;
 };
 #include "epilogue.glsl"
@@ -9,8 +10,11 @@ layout(push_constant) uniform Params {
 
 CONSTANT int X_TYPE = F32;
 CONSTANT int BIAS_TYPE = NONE;
-CONSTANT int NORM_WEIGHT_TYPE = NONE;
 CONSTANT bool NORM = false;
+CONSTANT int GAINS_TYPE = NONE;  // The weight of the norm. With a residual, that of the branch's norm comes before it.
+// With a residual, x is a branch, and the row that is multiplied is total = residual + norm(x) * gains[0].
+CONSTANT int RESIDUAL_TYPE = NONE;
+CONSTANT int TOTAL_TYPE = NONE;
 CONSTANT uint LANES = 4;  // This many lanes share a row.
 CONSTANT uint ROWS = 1;  // Each lane works on this many rows at once.
 CONSTANT uint UNROLL = 1;  // A lane loads this many blocks of each row before it waits for one.
