@@ -13,6 +13,19 @@ CONSTANT uint MATRIX = 16;
 #define ROW_MAJOR gl_CooperativeMatrixLayoutRowMajor
 #define COLUMN_MAJOR gl_CooperativeMatrixLayoutColumnMajor
 
+// Runs `statement` for each i below `count`. NVIDIA's compiler may decline to unroll a long loop, and then keeps the
+// arrays that it indexes in memory, so the first eight turns are written out. Let the statement be a call.
+#define VK_TURN(i, turn, count, statement) if (turn < (count)) { uint i = turn; statement; }
+#define VK_UNROLLED(i, count, statement) { \
+    VK_TURN(i, 0u, count, statement) VK_TURN(i, 1u, count, statement) VK_TURN(i, 2u, count, statement) \
+    VK_TURN(i, 3u, count, statement) VK_TURN(i, 4u, count, statement) VK_TURN(i, 5u, count, statement) \
+    VK_TURN(i, 6u, count, statement) VK_TURN(i, 7u, count, statement) \
+    if ((count) > 8u) [[unroll]] for (uint i = 8u; i < (count); i++) { statement; } \
+}
+
+// The same value, which a compiler must now keep in a register. NVIDIA's would compute it again in every turn of a loop.
+uint vk_pinned(uint x) { return subgroupShuffle(x, gl_SubgroupInvocationID); }
+
 // The row and column of element i of this lane's eight, where `features.known_layout` is set. For a MatrixB they are
 // the column and the row. Four neighbouring lanes share two rows.
 uvec2 known_place(uint i) {

@@ -4,102 +4,136 @@
 //   uvec4 fetch_b(uint batch, uint col, uint k)   likewise
 // For packed weights, define B_SPAN (8, 16 or 32 weights a fetch), RawB (what fetch_b returns), and
 //   uvec4 unpack_b(RawB raw, uint part)           eight of them, as halves
+// To work out only once where a row starts, define TILE_LINE, a type, and these two. The fetches are then given their
+// results in place of `row` and `col`.
+//   TILE_LINE locate_a(uint batch, uint row)
+//   TILE_LINE locate_b(uint batch, uint col)
 #ifndef B_SPAN
 #define B_SPAN 8u
 #define RawB uvec4
 #define unpack_b(raw, part) (raw)
 #endif
+#ifndef TILE_LINE
+#define TILE_LINE uint
+#define locate_a(batch, row) (row)
+#define locate_b(batch, col) (col)
+#endif
 
-CONSTANT uint TILE_ROWS = 64; CONSTANT uint TILE_COLS = 64; CONSTANT uint TILE_DEPTH = 64;
-CONSTANT uint TILE_SUBGROUP_ROWS = 2; CONSTANT uint TILE_SUBGROUP_COLS = 2;
-CONSTANT bool TILE_RAGGED = true;  // the last step may reach past `depth`
-#include "tiles_common.glsl"
+// `staged` has MATRIX lines. Line i holds row i of every matrix of both operands, and is padded against bank conflicts.
+#define A_LINE (TILE_DEPTH / 8u)
+#define PITCH ((TILE_ROWS + TILE_COLS) / MATRIX * A_LINE + 1u)
+#define TILE_STAGED (MATRIX * PITCH)
+#include "tiles_sums.glsl"
 
-const uint THREADS = TILE_SUBGROUP_ROWS * TILE_SUBGROUP_COLS * SUBGROUP;
-const uint PITCH = TILE_DEPTH / 8u + 1u;  // padded against bank conflicts
-const uint STAGE = (TILE_ROWS + TILE_COLS) * PITCH;
-const uint OWN_ROWS = TILE_ROWS / TILE_SUBGROUP_ROWS, OWN_COLS = TILE_COLS / TILE_SUBGROUP_COLS;
-const uint DOWN = OWN_ROWS / MATRIX, ACROSS = OWN_COLS / MATRIX;
-const uint A_LINE = TILE_DEPTH / 8u, A_FETCHES = (TILE_ROWS * A_LINE + THREADS - 1u) / THREADS;
+const uint A_FETCHES = (TILE_ROWS * A_LINE + THREADS - 1u) / THREADS;
 const uint B_LINE = TILE_DEPTH / B_SPAN, B_FETCHES = (TILE_COLS * B_LINE + THREADS - 1u) / THREADS;
-const uint OUT_PITCH = OWN_COLS / 4u + 1u, OUT_STRIP = MATRIX * OUT_PITCH;
-const uint OUT_SIZE = TILE_SUBGROUP_ROWS * TILE_SUBGROUP_COLS * OUT_STRIP;
+const uint TILE_PARTS = TILE_DEPTH / MATRIX;
+// A burst of loads holds up the reads of shared memory behind it. So a large tile spreads the next step's fetches over
+// this many of its first slots, which are explained below.
+const uint TILE_SPREAD = DOWN * ACROSS >= 8u ? TILE_PARTS : 0u;
 
-// Holds the operands' tiles, and afterwards a strip of sums for each subgroup.
-shared uvec4 staged[STAGE > OUT_SIZE ? STAGE : OUT_SIZE];
+TILE_LINE vk_a_lines[A_FETCHES], vk_b_lines[B_FETCHES];
 uvec4 next_a[A_FETCHES];
 RawB next_b[B_FETCHES];
+uint vk_a_place, vk_b_place;  // Where this thread's first fetch of each operand goes in `staged`.
+MatrixA vk_left;
+MatrixB vk_right[ACROSS];
+
+uint vk_place(uint line, uint eight) { return line % MATRIX * PITCH + line / MATRIX * A_LINE + eight; }
+
+// The line, and the piece of it, that this thread fetches in its turn `i`, if a line has `pieces`.
+uvec2 vk_item(uint i, uint pieces) {
+    uint line = local_index() / pieces;
+    // Eight lanes store at once. If they cover two lines, those must lie four apart to be in different banks.
+    if (pieces == 4u && THREADS % 32u == 0u) line = line & ~7u | (line & 1u) << 2 | line >> 1 & 3u;
+    return uvec2(line + i * (THREADS / pieces), local_index() % pieces);
+}
 
 // Lines past the edge repeat the last one. No fetch has a branch of its own: with one, it is waited for at once.
-void fetch_step(uint start) {
-    [[unroll]] for (uint i = 0u; i < A_FETCHES; i++) {
-        uint item = local_index() + i * THREADS, k = start + item % A_LINE * 8u;
-        uint line = TILE_ROWS * A_LINE % THREADS == 0u ? item / A_LINE : min(item / A_LINE, TILE_ROWS - 1u);
-        next_a[i] = fetch_a(tile_batch, min(tile_row + line, rows - 1u), TILE_RAGGED && k >= depth ? 0u : k);
-    }
-    [[unroll]] for (uint i = 0u; i < B_FETCHES; i++) {
-        uint item = local_index() + i * THREADS, k = start + item % B_LINE * B_SPAN;
-        uint line = TILE_COLS * B_LINE % THREADS == 0u ? item / B_LINE : min(item / B_LINE, TILE_COLS - 1u);
-        next_b[i] = fetch_b(tile_batch, min(tile_col + line, cols - 1u), TILE_RAGGED && k >= depth ? 0u : k);
-    }
+void vk_fetch_a(uint i, uint start) {
+    uint k = start + vk_item(i, A_LINE).y * 8u;
+    next_a[i] = fetch_a(tile_batch, vk_a_lines[i], TILE_RAGGED && k >= depth ? 0u : k);
+}
+
+void vk_fetch_b(uint i, uint start) {
+    uint k = start + vk_item(i, B_LINE).y * B_SPAN;
+    next_b[i] = fetch_b(tile_batch, vk_b_lines[i], TILE_RAGGED && k >= depth ? 0u : k);
+}
+
+// Issues share number `turn` of a step's fetches, which are cut into `turns` shares.
+void fetch_step(uint start, uint turn, uint turns) {
+    VK_UNROLLED(i, A_FETCHES, if (i * turns / (A_FETCHES + B_FETCHES) == turn) vk_fetch_a(i, start))
+    VK_UNROLLED(i, B_FETCHES, if ((A_FETCHES + i) * turns / (A_FETCHES + B_FETCHES) == turn) vk_fetch_b(i, start))
+}
+
+void vk_stage_a(uint i, uint start) {
+    uvec2 item = vk_item(i, A_LINE);
+    if (TILE_ROWS * A_LINE % THREADS != 0u && item.x >= TILE_ROWS) return;
+    uint at = THREADS / A_LINE % MATRIX == 0u ? vk_a_place + vk_place(i * (THREADS / A_LINE), 0u) : vk_place(item.x, item.y);
+    staged[at] = mix(next_a[i], uvec4(0u), bvec4(TILE_RAGGED && start + item.y * 8u >= depth));
+}
+
+void vk_stage_b(uint i, uint start) {
+    uvec2 item = vk_item(i, B_LINE);
+    if (TILE_COLS * B_LINE % THREADS != 0u && item.x >= TILE_COLS) return;
+    uint at = THREADS / B_LINE % MATRIX == 0u
+        ? vk_b_place + vk_place(i * (THREADS / B_LINE), 0u) : vk_place(TILE_ROWS + item.x, item.y * (B_SPAN / 8u));
+    bvec4 is_past = bvec4(TILE_RAGGED && start + item.y * B_SPAN >= depth);
+    [[unroll]] for (uint part = 0u; part < B_SPAN / 8u; part++) staged[at + part] = mix(unpack_b(next_b[i], part), uvec4(0u), is_past);
 }
 
 void stage_step(uint start) {
-    [[unroll]] for (uint i = 0u; i < A_FETCHES; i++) {
-        uint item = local_index() + i * THREADS;
-        bool is_past = TILE_RAGGED && start + item % A_LINE * 8u >= depth;
-        if (TILE_ROWS * A_LINE % THREADS == 0u || item < TILE_ROWS * A_LINE)
-            staged[item / A_LINE * PITCH + item % A_LINE] = is_past ? uvec4(0u) : next_a[i];
-    }
-    [[unroll]] for (uint i = 0u; i < B_FETCHES; i++) {
-        uint item = local_index() + i * THREADS;
-        uint first = (TILE_ROWS + item / B_LINE) * PITCH + item % B_LINE * (B_SPAN / 8u);
-        bool is_past = TILE_RAGGED && start + item % B_LINE * B_SPAN >= depth;
-        if (TILE_COLS * B_LINE % THREADS != 0u && item >= TILE_COLS * B_LINE) continue;
-        [[unroll]] for (uint part = 0u; part < B_SPAN / 8u; part++)
-            staged[first + part] = mix(unpack_b(next_b[i], part), uvec4(0u), bvec4(is_past));
-    }
+    VK_UNROLLED(i, A_FETCHES, vk_stage_a(i, start))
+    VK_UNROLLED(i, B_FETCHES, vk_stage_b(i, start))
 }
 
+// A step is cut into parts of MATRIX terms, and a slot is one band of one part. This loads a slot's operands.
+void vk_load_slot(uint slot) {
+    uint first = slot / DOWN * (MATRIX / 8u), right = (TILE_ROWS + tile_own_col) / MATRIX * A_LINE;
+    if (slot % DOWN == 0u) VK_UNROLLED(j, ACROSS, coopMatLoad(vk_right[j], staged, right + (first + j * A_LINE), PITCH, COLUMN_MAJOR))
+    coopMatLoad(vk_left, staged, tile_own_row / MATRIX * A_LINE + (first + slot % DOWN * A_LINE), PITCH, ROW_MAJOR);
+}
+
+void vk_multiply_slot(uint slot) {
+    uint first = slot % DOWN * ACROSS;
+    VK_UNROLLED(j, ACROSS, tile_sums[first + j] = coopMatMulAdd(vk_left, vk_right[j], tile_sums[first + j]))
+}
+
+void vk_fetching_slot(uint slot, uint next) {
+    vk_load_slot(slot);
+    fetch_step(next, slot, TILE_SPREAD);
+    subgroupBarrier();  // This keeps the compiler from moving the fetches.
+    vk_multiply_slot(slot);
+}
+
+void vk_plain_slot(uint slot) {
+    if (slot < TILE_SPREAD) return;
+    vk_load_slot(slot);
+    vk_multiply_slot(slot);
+}
+
+void vk_plain_part(uint part) { VK_UNROLLED(band, DOWN, vk_plain_slot(part * DOWN + band)) }
+
 void multiply_tile() {
-    find_tile();
-    uint own_row = gl_SubgroupID % TILE_SUBGROUP_ROWS * OWN_ROWS, own_col = gl_SubgroupID / TILE_SUBGROUP_ROWS * OWN_COLS;
-    MatrixSum sums[DOWN * ACROSS];
-    [[unroll]] for (uint i = 0u; i < DOWN * ACROSS; i++) sums[i] = MatrixSum(0.0);
-
-    if (depth_begin < depth_end) fetch_step(depth_begin);
-    for (uint start = depth_begin; start < depth_end; start += TILE_DEPTH) {
-        stage_step(start);
-        barrier();
-        if (start + TILE_DEPTH < depth_end) fetch_step(start + TILE_DEPTH);
-        [[unroll]] for (uint k = 0u; k < TILE_DEPTH / 8u; k += MATRIX / 8u) {
-            MatrixB b[ACROSS];
-            [[unroll]] for (uint j = 0u; j < ACROSS; j++)
-                coopMatLoad(b[j], staged, (TILE_ROWS + own_col + j * MATRIX) * PITCH + k, PITCH, COLUMN_MAJOR);
-            [[unroll]] for (uint i = 0u; i < DOWN; i++) {
-                MatrixA a;
-                coopMatLoad(a, staged, (own_row + i * MATRIX) * PITCH + k, PITCH, ROW_MAJOR);
-                [[unroll]] for (uint j = 0u; j < ACROSS; j++) sums[i * ACROSS + j] = coopMatMulAdd(a, b[j], sums[i * ACROSS + j]);
-            }
-        }
-        barrier();
+    start_tile();
+    vk_a_place = vk_pinned(vk_place(vk_item(0u, A_LINE).x, vk_item(0u, A_LINE).y));
+    vk_b_place = vk_pinned(vk_place(TILE_ROWS + vk_item(0u, B_LINE).x, vk_item(0u, B_LINE).y * (B_SPAN / 8u)));
+    VK_UNROLLED(i, A_FETCHES, vk_a_lines[i] = locate_a(tile_batch, min(tile_row + vk_item(i, A_LINE).x, rows - 1u)))
+    VK_UNROLLED(i, B_FETCHES, vk_b_lines[i] = locate_b(tile_batch, min(tile_col + vk_item(i, B_LINE).x, cols - 1u)))
+    if (depth_begin < depth_end) {
+        fetch_step(depth_begin, 0u, 1u);
+        stage_step(depth_begin);
     }
-
-    // One strip at a time, so that the epilogue's code appears once.
-    uint strip = gl_SubgroupID * OUT_STRIP;
-    [[dont_unroll]] for (uint turn = 0u; turn < DOWN; turn++) {
-        subgroupBarrier();
-        [[unroll]] for (uint i = 0u; i < DOWN; i++) {
-            if (i != turn) continue;
-            [[unroll]] for (uint j = 0u; j < ACROSS; j++)
-                coopMatStore(sums[i * ACROSS + j], staged, strip + j * (MATRIX / 4u), OUT_PITCH, ROW_MAJOR);
-        }
-        subgroupBarrier();
-        [[unroll]] for (uint first = 0u; first < MATRIX * OWN_COLS / 4u; first += SUBGROUP) {
-            uint item = first + gl_SubgroupInvocationID, row = item / (OWN_COLS / 4u), quad = item % (OWN_COLS / 4u);
-            if (MATRIX * OWN_COLS / 4u % SUBGROUP != 0u && row >= MATRIX) continue;
-            emit(own_row + turn * MATRIX + row, own_col + 4u * quad, uintBitsToFloat(staged[strip + row * OUT_PITCH + quad]));
-        }
+    // A turn stages what it fetched, even the last, which fetches its own step again. A load that is used only in the
+    // next turn, or under a condition, is waited for too soon by NVIDIA's compiler.
+    [[dont_unroll]] for (uint start = depth_begin; start < depth_end; start += TILE_DEPTH) {
+        uint next = start + TILE_DEPTH < depth_end ? start + TILE_DEPTH : start;
+        if (TILE_SPREAD == 0u) fetch_step(next, 0u, 1u);
+        barrier();
+        VK_UNROLLED(slot, TILE_SPREAD, vk_fetching_slot(slot, next))
+        VK_UNROLLED(part, TILE_PARTS, vk_plain_part(part))
+        barrier();
+        stage_step(next);
     }
-    finish_tile();
+    store_tile();
 }

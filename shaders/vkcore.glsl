@@ -70,7 +70,7 @@ uint half_bits(float x) {
     uint bits = floatBitsToUint(x), size = bits & 0x7FFFFFFFu;
     uint normal = min((size - 0x38000000u + 0xFFFu + ((size >> 13) & 1u)) >> 13, 0x7C00u);
     uint tiny = floatBitsToUint(uintBitsToFloat(size) + 0.5) - 0x3F000000u;  // floats near 0.5 step as tiny halves do
-    return ((bits >> 16) & 0x8000u) | (size > 0x7F800000u ? 0x7E00u : size < 0x38800000u ? tiny : normal);
+    return ((bits >> 16) & 0x8000u) | mix(mix(normal, tiny, size < 0x38800000u), 0x7E00u, size > 0x7F800000u);
 }
 uint bfloat_bits(float x) {
     uint bits = floatBitsToUint(x);
@@ -87,7 +87,7 @@ uint vk_pack_halves(vec2 x) {
 
 // The value of x after a trip through a tensor of a float type.
 float round_to(int type, float x) {
-    return type == F16 ? unpackHalf2x16(half_bits(x)).x : type == BF16 ? uintBitsToFloat(bfloat_bits(x) << 16) : x;
+    return type == F16 ? unpackHalf2x16(VK_PACKING_ROUNDS ? packHalf2x16(vec2(x)) : half_bits(x)).x : type == BF16 ? uintBitsToFloat(bfloat_bits(x) << 16) : x;
 }
 vec2 unpack_pair(int type, uint bits) {
     return type == F16 ? unpackHalf2x16(bits) : uintBitsToFloat(uvec2(bits << 16, bits & 0xFFFF0000u));
@@ -139,7 +139,7 @@ void store_float(uint64_t base, int type, uint i, float x) {
 
 void store_float4(uint64_t base, int type, uint i, vec4 x) {
     if (type == F32) AT_32x4(base, i) = floatBitsToUint(x);
-    else if (type == F16) AT_32x2(base, i) = uvec2(half_bits(x.x) | half_bits(x.y) << 16, half_bits(x.z) | half_bits(x.w) << 16);
+    else if (type == F16) AT_32x2(base, i) = uvec2(packHalf2x16(x.xy), packHalf2x16(x.zw));
     else AT_32x2(base, i) = uvec2(bfloat_bits(x.x) | bfloat_bits(x.y) << 16, bfloat_bits(x.z) | bfloat_bits(x.w) << 16);
 }
 

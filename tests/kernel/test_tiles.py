@@ -11,7 +11,17 @@ from vkcore.runtime.vulkan.physical import PhysicalDevice
 from vkcore.testing import assert_matches_eager
 
 
-@pytest.mark.parametrize("shape", Tiles().shapes, ids=lambda shape: f"{shape.rows}x{shape.cols}")
+class Products(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(200, 228)
+        self.convolution = torch.nn.Conv2d(24, 197, 3, stride=(1, 2), padding=(2, 1), dilation=(2, 1))
+
+    def forward(self, x, picture):
+        return self.linear(x), self.convolution(picture)
+
+
+@pytest.mark.parametrize("shape", Tiles().shapes, ids=lambda shape: "x".join(map(str, shape[:3])))
 def test_every_tile_shape_ragged_and_split(shape, monkeypatch):
     """Which tile a product gets depends on the device, so the device is tuned to allow only one at a time."""
     splits = 2 if shape.rows == shape.cols else 1
@@ -30,11 +40,11 @@ def test_every_tile_shape_ragged_and_split(shape, monkeypatch):
         PhysicalDevice, "visible_features", lambda self: dataclasses.replace(visible(self), tuning=tuning)
     )
     monkeypatch.setattr(Call, "dispatch", watch)
-    layer = torch.nn.Linear(200, 196)
-    assert_matches_eager(layer, (torch.randn(131, 200).half().float(),), precision="fp16", elementwise=True)
+    inputs = torch.randn(211, 200), torch.randn(2, 24, 9, 13)
+    assert_matches_eager(Products(), tuple(x.half().float() for x in inputs), precision="fp16", elementwise=True)
 
-    assert seen
-    for name, matrix_size, constants in seen:
-        assert name == "matmul_matrix" and constants["TILE_RAGGED"] and not constants["TILE_WHOLE"]
+    assert sorted(name for name, _, _ in seen) == ["convolution_matrix", "matmul_matrix"]
+    for _, matrix_size, constants in seen:
+        assert constants["TILE_RAGGED"] and not constants["TILE_WHOLE"]
         tile = [constants[key] * 16 // matrix_size for key in ("TILE_ROWS", "TILE_COLS")]
         assert (tile, constants["TILE_SPLITS"]) == ([shape.rows, shape.cols], splits)

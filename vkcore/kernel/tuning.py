@@ -1,8 +1,8 @@
 """Every number that was chosen to suit a device, with the reason for it.
 
 A kernel reads the fields of `Tuning` through `call.features.tuning`, so each device can be given its own. Today all
-devices get the defaults, which were measured on an NVIDIA H100. The groups are kinds of work, and any plugin's kernel
-that does such work may use them.
+GPUs get the defaults, which were measured on NVIDIA's H100 and H200. The groups are kinds of work, and any
+plugin's kernel that does such work may use them.
 
 The constants before the classes cannot differ between devices, because they are needed before a device is known or
 are built into a shader.
@@ -63,35 +63,55 @@ FEWEST_TILED_GROUP_OUTPUTS, LONGEST_UNTILED_SUM = 16, 4096
 class TileCosts:
     """A model of the time that a product takes on matrix units, fitted in microseconds.
 
-    A step is one tile's depth. An area is a tile's size, in units of four cooperative matrices.
+    A step is one tile's depth, and a part is one matrix's. An area is a tile's size, in units of four matrices. A strip
+    is as many lines as two matrices have, of an operand that passes through shared memory.
     """
 
-    wave: float = 2  # Starting the workgroups that a compute unit runs together.
-    wave_step: float = 0.35  # The wait for one step's loads, which those workgroups share.
-    area: float = 0.25  # Storing an area's results.
-    area_step: float = 0.044  # The arithmetic of one step for an area.
-    split: float = 2  # Waiting for the other workgroups, if the depth is split between several.
-    split_area: float = 0.4  # Writing an area's partial sums.
-    split_area_share: float = 0.05  # Reading an area's partial sums back, for each share of the depth.
+    wave: float = 1.14  # Starting the workgroups that a compute unit runs together.
+    wave_step: float = 0.26  # The wait for one step's loads, which those workgroups share.
+    area: float = 0.087  # Storing an area's results.
+    area_part: float = 0.007  # The arithmetic of one part for an area.
+    strip_part: float = 0.0093  # Bringing one part of a strip to shared memory.
+    split: float = 2.2  # Waiting for the other workgroups, if the depth is split between several.
+    split_area: float = 0.33  # Writing an area's partial sums.
+    split_area_share: float = 0.026  # Reading an area's partial sums back, for each share of the depth.
 
 
 @dataclass(frozen=True)
 class Tiles:
     """Tiled matrix products on matrix units. The shape and split of least estimated cost are used."""
 
-    # Large tiles load less for each result. Small ones keep every compute unit busy on a small product.
+    # Large tiles load less for each result. Small ones keep every compute unit busy on a small product. A compute unit
+    # has no more shared memory than one workgroup may use, so only the shallow large tile runs beside another.
     shapes: tuple[TileShape, ...] = (
         TileShape(128, 192, 64, 2, 4),
+        TileShape(128, 160, 64, 4, 2),
         TileShape(128, 128, 64, 2, 4),
+        TileShape(128, 128, 32, 2, 2),
         TileShape(128, 64, 64, 4, 2),
         TileShape(64, 64, 64, 2, 2),
         TileShape(32, 64, 64, 2, 2),
     )
     # How many workgroups may share the depth of one tile, for products with few tiles.
     splits: tuple[int, ...] = (1, 2, 3, 4, 6, 8)
-    # With 8 x 8 matrices a tile has half the rows and columns, and this depth. Larger ones take minutes to compile.
-    small_matrix_depth: int = 32
     costs: TileCosts = TileCosts()
+    resident_sums: int = 32_768  # The registers of a compute unit hold the tiles of this many results at once.
+    stages_columns: bool = True  # False for a kernel in which only the first operand passes through shared memory.
+
+
+# For packed weights that each lane unpacks in its own registers. Tall parts unpack least for each result.
+DIRECT_TILES = Tiles(
+    shapes=(
+        TileShape(128, 256, 128, 1, 8),
+        TileShape(64, 192, 128, 1, 4),
+        TileShape(64, 128, 128, 1, 4),
+        TileShape(32, 128, 128, 1, 4),
+        TileShape(32, 64, 128, 1, 4),
+    ),
+    splits=(1, 2, 3, 4, 6),
+    costs=TileCosts(1.76, 0.37, 0.039, 0.0085, 0.01, 3.4, 0.2, 0.02),
+    stages_columns=False,
+)
 
 
 @dataclass(frozen=True)
@@ -224,8 +244,14 @@ class Tuning:
     """The numbers that may differ between devices."""
 
     tiles: Tiles = Tiles()
+    direct_tiles: Tiles = DIRECT_TILES
+    always_direct: bool = False  # Use those even where the matrices' layout is unknown, which makes them slow.
     matvec: Matvec = Matvec()
     packed_matvec: PackedMatvec = PackedMatvec()
     few_rows: FewRows = FewRows()
     attention: Attention = Attention()
     rows: Rows = Rows()
+
+
+# A software driver takes many seconds to compile a large tile, and gains little from it.
+SOFTWARE = Tuning(tiles=Tiles(shapes=Tiles().shapes[-2:]))

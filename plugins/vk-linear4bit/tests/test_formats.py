@@ -1,5 +1,7 @@
 """Every kernel, for each part of the weight format, beside eager PyTorch on the unpacked weight."""
 
+import dataclasses
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,7 +9,8 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from vkcore.plugin import PackedWeight, WeightFormat, set_packed_weight
+from vkcore.plugin import Call, PackedWeight, WeightFormat, set_packed_weight, tuning
+from vkcore.runtime.vulkan.physical import PhysicalDevice
 from vkcore.testing import assert_matches_eager
 
 # Between them these take every way to load codes, scales and factors. The second item says if there is a table.
@@ -61,6 +64,28 @@ def test_one_row_and_many(format, has_table, precision):
         elementwise=True,
     )
     assert kernels_of(program) == {f"vk.linear{format.bits}bit": 1}
+
+
+@pytest.mark.parametrize("case", range(len(FORMATS)))
+def test_tiles_that_unpack_in_registers(case, monkeypatch):
+    """Each tile shape runs ragged with a split depth, and whole. Only a GPU with a known layout skips shared memory."""
+    shape, is_whole = tuning.DIRECT_TILES.shapes[case // 2], bool(case % 2)
+    tiles = dataclasses.replace(tuning.DIRECT_TILES, shapes=(shape,), splits=(1 if is_whole else 3,))
+    tuned, seen = tuning.Tuning(direct_tiles=tiles, always_direct=True), []
+    visible, dispatch = PhysicalDevice.visible_features, Call.dispatch
+
+    def watch(call, shader, **arguments):
+        if call.features.matrix_size**2 != 8 * call.features.subgroup_size:
+            pytest.skip("this device has no matrix units with eight elements for each lane")
+        seen.append(shader.name)
+        dispatch(call, shader, **arguments)
+
+    monkeypatch.setattr(PhysicalDevice, "visible_features", lambda it: dataclasses.replace(visible(it), tuning=tuned))
+    monkeypatch.setattr(Call, "dispatch", watch)
+    rows, cols, depth = (128, 2 * shape.cols, 384) if is_whole else (131, shape.cols + 37, DEPTH)
+    layer = packed(nn.Linear(depth, cols), random_weight(*FORMATS[case], rows=cols, depth=depth))
+    assert_matches_eager(layer, (torch.randn(rows, depth),), precision="fp16", elementwise=True)
+    assert "matmul_direct" in seen
 
 
 class Tables(nn.Module):

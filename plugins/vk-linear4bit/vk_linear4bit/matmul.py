@@ -5,7 +5,9 @@ import math
 from vk_linear4bit.matvec import BLOCK
 from vkcore.plugin import Call, Part, Shader, Tensor, tile, tuning
 
-FEW_ROWS, MATMUL, MATMUL_MATRIX = (Shader(__file__, name) for name in ("few_rows", "matmul", "matmul_matrix"))
+FEW_ROWS, MATMUL, MATMUL_MATRIX, MATMUL_DIRECT = (
+    Shader(__file__, name) for name in ("few_rows", "matmul", "matmul_matrix", "matmul_direct")
+)
 
 
 def uses_matrix_units(call: Call, x: Tensor) -> bool:
@@ -25,8 +27,12 @@ def multiply_matrix(call: Call, x: Tensor, cols: int, parts: list[Part]) -> None
     if on_matrix_units and is_few and has_lanes and x.shape[-1] <= tuning.LONGEST_DOT_PRODUCT:
         _multiply_few_rows(call, rows, cols, x.shape[-1] // BLOCK, parts)
         return
-    tiling = tile(call, rows, cols, x.shape[-1], matrix_units=on_matrix_units)
-    shader = MATMUL_MATRIX if on_matrix_units else MATMUL
+    if on_matrix_units and has_lanes and (features.known_layout or features.tuning.always_direct):
+        shader, tiling = MATMUL_DIRECT, tile(call, rows, cols, x.shape[-1], matrix_units=features.tuning.direct_tiles)
+        tiling.part.constants["KNOWN_LAYOUT"] = features.known_layout
+    else:
+        shader = MATMUL_MATRIX if on_matrix_units else MATMUL
+        tiling = tile(call, rows, cols, x.shape[-1], matrix_units=on_matrix_units)
     call.dispatch(shader, groups=tiling.groups, workgroup=tiling.workgroup, parts=[*parts, tiling.part])
 
 

@@ -220,6 +220,7 @@ def _describe(instance: Any, index: int, handle: Any) -> PhysicalDevice:
             or (tuning.DISCRETE_COMPUTE_UNITS if device.kind == "discrete" else tuning.OTHER_COMPUTE_UNITS),
             matrix_size=_matrix_size(instance, handle) if has_matrices else 0,
             integer_dot="shaderIntegerDotProduct" in enabled,
+            tuning=tuning.SOFTWARE if device.kind == "software" else tuning.Tuning(),
         ),
         handle=handle,
         extensions=tuple(sorted(extensions - {""})),

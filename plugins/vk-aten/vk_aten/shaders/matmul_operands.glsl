@@ -28,7 +28,7 @@ void store_sums(uint batch, uint row, uint col, vec4 sums) {
 #ifdef unscaled
     sums = unscaled(sums, row);
 #endif
-    if (BIAS_TYPE != NONE && BIAS_AXES == 1u && cols % 4u == 0u) sums = vk_number(ALPHA) * sums + vk_number(BETA) * load_float4(bias, BIAS_TYPE, col / 4u);
+    if (BIAS_TYPE != NONE && BIAS_AXES == 1u && WHOLE_QUADS) sums = vk_number(ALPHA) * sums + vk_number(BETA) * read_float4(bias, BIAS_TYPE, col / 4u);
     else [[unroll]] for (uint i = 0u; i < 4u; i++) sums[i] = with_bias(sums[i], row, col + i);
     store_results(row, col, cols, sums);
 }

@@ -2,50 +2,16 @@
 #include "matrix_units.glsl"
 #define SIZE_PARAMS uint rows; uint cols
 #include "halves.glsl"
+#include "lanes.glsl"
 
 CONSTANT uint BANDS = 1;  // x has at most this many bands of MATRIX / 2 rows: 1, 2 or 4.
 CONSTANT uint ACROSS = 1;  // A workgroup computes this many matrices of columns: 1 or 2.
-CONSTANT bool KNOWN_LAYOUT = false;
 
-// A lane holds eight elements of an operand, as four pairs: two in each of two lines that lie BAND apart. The order of
-// a sum is free, so they may as well be weights of one block. Then LINE_LANES lanes load the blocks of a line, and
-// eight products use them up.
-const uint BAND = MATRIX / 2u, LINE_LANES = MATRIX / 4u, DOWN = (BANDS + 1u) / 2u, SUBGROUPS = WORKGROUP / SUBGROUP;
-const uint STEP = SUBGROUPS * LINE_LANES, AREA = MATRIX * MATRIX;
+const uint DOWN = (BANDS + 1u) / 2u, SUBGROUPS = WORKGROUP / SUBGROUP, STEP = SUBGROUPS * LINE_LANES;
 #define EACH(i, count) [[unroll]] for (uint i = 0u; i < (count); i++)
 
-shared uint pieces[KNOWN_LAYOUT ? 1u : SUBGROUPS * AREA / 2u];  // A matrix of halves for each subgroup, on its way to an operand.
-shared vec4 partial_sums[SUBGROUPS * ACROSS * AREA / 4u];
+shared vec4 partial_sums[SUBGROUPS * ACROSS * MATRIX * MATRIX / 4u];
 MatrixSum sums[DOWN * ACROSS];
-uint own_line, own_lane;
-
-// The pairs are those of the upper line, and then those of the lower line.
-void store_piece(uvec4 pairs) {
-    subgroupBarrier();
-    EACH(i, 4u) pieces[gl_SubgroupID * (AREA / 2u) + (own_line + i / 2u * BAND) * BAND + i % 2u * LINE_LANES + own_lane] = pairs[i];
-    subgroupBarrier();
-}
-
-#define FILL(operand, pairs, order) \
-    if (KNOWN_LAYOUT) { \
-        [[unroll]] for (int i = 0; i < operand.length(); i++) operand[i] = unpackFloat2x16(pairs[i / 2 % 4])[i % 2]; \
-    } else { \
-        store_piece(pairs); \
-        coopMatLoad(operand, pieces, gl_SubgroupID * (AREA / 2u), BAND, order); \
-    }
-
-MatrixA as_left(uvec4 pairs) {
-    MatrixA operand;
-    FILL(operand, pairs, ROW_MAJOR)
-    return operand;
-}
-
-MatrixB as_right(uvec4 pairs) {
-    MatrixB operand;
-    FILL(operand, pairs, COLUMN_MAJOR)
-    return operand;
-}
-
 Block next_blocks[2u * ACROSS], blocks[2u * ACROSS];
 uvec4 inputs[4u * BANDS];
 MatrixA left[2u * DOWN];
@@ -100,11 +66,8 @@ void multiply() {
 }
 
 // x: dense halves [rows, depth], with few rows; packed, scales and table: w, of [cols, depth]; bias: [cols] or none.
-// y = epilogue(x @ w.T + bias). Each weight is read once. A workgroup's subgroups share the depth, and a matrix must
-// have eight elements for each lane of a subgroup.
+// y = epilogue(x @ w.T + bias). Each weight is read once. A workgroup's subgroups share the depth.
 void main() {
-    own_line = gl_SubgroupInvocationID / LINE_LANES;
-    own_lane = gl_SubgroupInvocationID % LINE_LANES;
     fetch_weights(gl_SubgroupID * LINE_LANES + own_lane);
     EACH(i, DOWN * ACROSS) sums[i] = MatrixSum(0.0);
     multiply();

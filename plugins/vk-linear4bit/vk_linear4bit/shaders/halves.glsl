@@ -10,12 +10,16 @@ uvec4 fetch_a(uint batch, uint row, uint k) { return READ_32x4(x, row * (X_PITCH
 // no more than they do as a half. With offsets, levels are taken from the middle code, to keep both terms small.
 const uint RANGE = 1u << (BITS - 1u), CENTRE = HAS_OFFSETS ? RANGE : ZERO;
 
+// The bits of that power of two, for codes at the bottom and for those four bits up. In registers, they let one
+// instruction both mask and set.
+uvec2 powers = uvec2(vk_pinned((26u - BITS) * 0x4000400u), vk_pinned((22u - BITS) * 0x4000400u));
+
 // Converts two codes that lie `shift` bits up in each half of `bits`, with no integer cast. They become the mantissa
 // of a power of two, which is then subtracted.
 uint weight_pair(uint bits, uint shift, f16vec2 terms) {
     uint exponent = 11u - BITS - shift, mask = (2u * RANGE - 1u) * 0x10001u << shift;
     float16_t base = float16_t(float(1u << exponent) + float(CENTRE) / float(RANGE));
-    precise f16vec2 levels = unpackFloat2x16(bits & mask | (15u + exponent) * 0x4000400u) - base;
+    precise f16vec2 levels = unpackFloat2x16(bits & mask | powers[shift / 4u]) - base;
     return packFloat2x16(HAS_OFFSETS ? fma(levels, terms.xx, terms.yy) : levels * terms.x);
 }
 

@@ -16,6 +16,7 @@ void store_sums(uint batch, uint row, uint col, vec4 sums) {
 #ifdef unscaled
     sums = unscaled(sums, row);
 #endif
-    if (BIAS_TYPE != NONE) [[unroll]] for (uint i = 0u; i < 4u; i++) sums[i] += load_float(bias, BIAS_TYPE, min(col + i, cols - 1u));
+    if (BIAS_TYPE != NONE && WHOLE_QUADS) sums += read_float4(bias, BIAS_TYPE, col / 4u);
+    else if (BIAS_TYPE != NONE) [[unroll]] for (uint i = 0u; i < 4u; i++) sums[i] += load_float(bias, BIAS_TYPE, min(col + i, cols - 1u));
     store_results(row, col, cols, sums);
 }
