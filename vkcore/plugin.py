@@ -32,6 +32,7 @@ from vkcore.records import (
     ResizeFn,
 )
 from vkcore.records.bounds import Bound
+from vkcore.runtime.devices import device_memory
 
 __all__ = [
     "DEQUANTIZE",
@@ -69,6 +70,7 @@ __all__ = [
     "VkcoreError",
     "WeightFormat",
     "cache_folder",
+    "device_memory",
     "fits",
     "from_torch",
     "hookimpl",

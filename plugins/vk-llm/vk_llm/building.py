@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from vk_llm import console
-from vk_llm.checkpoints import reader_for
+from vk_llm import console, model_classes
+from vk_llm.checkpoints import CheckpointReader, reader_for
 from vk_llm.entries import Built
 from vk_llm.errors import CHECK_FILES, ContextTooLong, failing_as
 from vk_llm.export import compile_decoder
@@ -35,7 +34,7 @@ def read_config(folder: Path, recipe: Recipe) -> Any:
     with failing_as(f"Cannot read the config.json of {name}", cure):
         fields = json.loads((folder / "config.json").read_bytes())
         kind, has_code = fields.get("model_type"), "AutoModelForCausalLM" in (fields.get("auto_map") or {})
-        is_builtin = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        is_builtin = model_classes.is_builtin(kind)
     reader_for(name, fields)
     if has_code and not is_builtin and not recipe.trust_remote_code:
         raise VkcoreError(f"{name} brings its own Python code. If you trust it, pass --trust-remote-code.")
@@ -70,6 +69,10 @@ def _positions(config: Any) -> int:
     return limit if isinstance(limit, int) and limit > 0 else MAX_CONTEXT
 
 
+def checkpoint_reader(folder: Path, recipe: Recipe) -> CheckpointReader | None:
+    return reader_for(recipe.source.name, json.loads((folder / "config.json").read_bytes()))
+
+
 def build(folder: Path, config: Any, recipe: Recipe) -> Built:
     name, trust = recipe.source.name, recipe.trust_remote_code
     transformers.logging.disable_progress_bar()  # this also hides the hub's download bars, so it comes after them
@@ -77,7 +80,7 @@ def build(folder: Path, config: Any, recipe: Recipe) -> Built:
         begin("reading the checkpoint")
         with failing_as(f"Cannot load the tokenizer of {name}", CHECK_FILES):
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
-        reader = reader_for(name, json.loads((folder / "config.json").read_bytes()))
+        reader = checkpoint_reader(folder, recipe)
         with failing_as(f"Cannot load the weights of {name}", CHECK_FILES):
             model = reader.load(folder, config, trust) if reader else _load_floats(folder, config, recipe)
             if reader and (folder / "generation_config.json").exists():
@@ -104,7 +107,7 @@ def build_stored(stored: StoredModel, recipe: Recipe) -> Built:
 
 def _load_floats(folder: Path, config: Any, recipe: Recipe) -> Any:
     name = recipe.source.name
-    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+    model, loading = model_classes.auto_class(config).from_pretrained(
         folder,
         config=config,
         dtype="auto",

@@ -90,7 +90,7 @@ def generate(
     recipe = _recipe(model, quantize, context, trust_remote_code, precision, calibrate, lora)
     if raw and system is not None:
         raise VkcoreError("--system needs the chat template, which --raw skips. Leave one of them out.")
-    entry = store.find_or_build(recipe)
+    entry = store.find_or_build(recipe, device)
     codec = entry.codec
     if not (raw or codec.chat_template):
         if system is not None:
@@ -139,7 +139,7 @@ def chat(
 
     sampling = _sampling(temperature, top_k, top_p, seed)
     recipe = _recipe(model, quantize, context, trust_remote_code, precision, calibrate, lora)
-    entry = store.find_or_build(recipe)
+    entry = store.find_or_build(recipe, device)
     if not entry.codec.chat_template:
         raise VkcoreError(f"{model} has no chat template. Use `vkcore generate`, or an instruction-tuned model.")
     session = Session(store.load(recipe, entry, device), entry.codec, sampling, max_tokens)

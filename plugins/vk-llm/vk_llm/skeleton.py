@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from transformers.initialization import no_init_weights
 
 from vk_llm.errors import CHECK_FILES, failing_as
+from vk_llm.model_classes import auto_class
 from vkcore import VkcoreError
 from vkcore.plugin import PackedWeight, set_packed_weight, to_torch
 
@@ -30,9 +30,9 @@ class Skeleton:
             no_init_weights(),
             torch.nn.modules.module.register_module_parameter_registration_hook(_without_memory),
         ):
-            self.model = transformers.AutoModelForCausalLM.from_config(
-                config, dtype=torch.float32, trust_remote_code=trust_remote_code
-            ).eval()
+            self.model = (
+                auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code).eval()
+            )
         self.name = name
         self.shapes = {key: tuple(tensor.shape) for key, tensor in self.model.state_dict().items()}
         self._parameters = [key for key, _ in self.model.named_parameters(remove_duplicate=False)]

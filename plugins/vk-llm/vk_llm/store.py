@@ -18,9 +18,10 @@ from vk_llm.recipe import Recipe
 from vkcore import VkcoreError
 
 
-def find_or_build(recipe: Recipe) -> Entry:
+def find_or_build(recipe: Recipe, device: int | str | None = None) -> Entry:
+    """A model is compiled only if its weights can fit `device`."""
     location = recipe.source.on_disk()
-    return (location and entries.find(recipe, entries.key_of(recipe, location))) or _build(recipe)
+    return (location and entries.find(recipe, entries.key_of(recipe, location))) or _build(recipe, device)
 
 
 def load(recipe: Recipe, entry: Entry, device: int | str | None, prompt_length: int | None = None) -> Decoder:
@@ -38,7 +39,7 @@ def load(recipe: Recipe, entry: Entry, device: int | str | None, prompt_length: 
         if entry.is_whole():
             raise
     console.note("The compiled model in the cache is damaged.")
-    return _load(_build(recipe), device, prompt_length)
+    return _load(_build(recipe, device), device, prompt_length)
 
 
 def _load(entry: Entry, device: int | str | None, prompt_length: int | None) -> Decoder:
@@ -55,7 +56,7 @@ def _load(entry: Entry, device: int | str | None, prompt_length: int | None) -> 
     return decoder
 
 
-def _build(recipe: Recipe) -> Entry:
+def _build(recipe: Recipe, device: int | str | None) -> Entry:
     source, home = recipe.source, entries.home_of(recipe)
     if recipe.lora:
         with _needing_torch():
@@ -70,22 +71,25 @@ def _build(recipe: Recipe) -> Entry:
                 return entry
             if entry:
                 entry.path.with_suffix(".entry").unlink()
-            return _compile(recipe, location)
+            return _compile(recipe, location, device)
     except OSError as error:
         raise VkcoreError(
             f"Cannot write to the cache in {home}: {error.strerror}. Set VKCORE_CACHE to another folder."
         ) from error
 
 
-def _compile(recipe: Recipe, location: Path) -> Entry:
+def _compile(recipe: Recipe, location: Path, device: int | str | None) -> Entry:
     with _needing_torch():
-        from vk_llm import building
+        from vk_llm import building, fitting
     # The key is taken before the files are read. If one changes meanwhile, the next run compiles again.
     if isinstance(recipe.source, FileSource):
         key = entries.key_of(recipe, location)
-        return entries.write(recipe, key, building.build_stored(recipe.source.read(location), recipe))
+        stored = recipe.source.read(location)
+        fitting.check_fit(stored.config, recipe, device, stored.is_quantized, stored.precision)
+        return entries.write(recipe, key, building.build_stored(stored, recipe))
     config = building.read_config(location, recipe)
     building.check_context(config, recipe.context)
+    fitting.check_fit(config, recipe, device, building.checkpoint_reader(location, recipe) is not None, "fp32")
     recipe.source.fetch_weights(location)
     key = entries.key_of(recipe, location)
     return entries.write(recipe, key, building.build(location, config, recipe))
