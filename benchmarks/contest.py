@@ -63,6 +63,7 @@ def with_vkcore(name: str, batch: int, options: argparse.Namespace) -> tuple[Run
         if not error <= TOLERANCE:
             raise ValueError(f"it differs from eager by {error:.1e} of the largest value")
         tensors = {key: model.to_device(array) for key, array in arrays.items()}
+        model.on_device(**tensors)  # The first such call is planned anew.
         on_device = median_milliseconds(lambda: model.on_device(**tensors), options.seconds / 2)
         text = f"{on_device:.2f} ms without copies, error {error:.1e}"
         return "\n".join([text, *profile_lines(model, arrays)]) if options.profile else text

@@ -70,13 +70,15 @@ float sigmoid(float x) {
     return (x < 0.0 ? e : 1.0) / (1.0 + e);
 }
 
-// erfc(x) for x >= 0, to a relative error near 1e-6: exp(-x^2) times a fitted polynomial in 1 / (1 + x / 2).
-float vk_erfc_positive(float x) {
+// erfc(x) over exp(-x^2) for x >= 0, to a relative error near 1e-6: a fitted polynomial in 1 / (1 + x / 2).
+float vk_scaled_erfc(float x) {
     float t = 1.0 / (1.0 + 0.5 * min(x, 11.0));
     float p = 0.282069407 + t * (0.282755818 + t * (0.239524027 + t * (0.221309347 + t * (-0.0858296127
         + t * (0.397766206 + t * (-0.641680067 + t * (0.407746749 + t * (-0.114320083 + t * 0.010658191))))))));
-    return t * p * safe_exp(-x * x);
+    return t * p;
 }
+
+float vk_erfc_positive(float x) { return vk_scaled_erfc(x) * safe_exp(-x * x); }
 
 float erf(float x) {
     float z = x * x;
@@ -85,7 +87,8 @@ float erf(float x) {
 }
 
 float gelu(float x) {
-    float tail = 0.5 * vk_erfc_positive(abs(x) * 0.707106781);
+    // Squaring x already costs as much accuracy as safe_exp would save, and this is a large part of a product's epilogue.
+    float tail = 0.5 * vk_scaled_erfc(abs(x) * 0.707106781) * exp2(x * x * -0.721347520);
     return x * (x < 0.0 ? tail : 1.0 - tail);
 }
 

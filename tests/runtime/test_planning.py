@@ -88,5 +88,6 @@ def test_shared_weights_last_until_their_last_model_closes():
 
 
 def test_large_strided_inputs_and_outputs_are_copied_whole(monkeypatch):
-    monkeypatch.setattr(host_copy, "_BYTES_PER_THREAD", 64)
+    monkeypatch.setattr(host_copy, "_SHARE_TO_DEVICE", 64)
+    monkeypatch.setattr(host_copy, "_SHARE_TO_HOST", 64)
     assert_matches_eager(lambda x, y: (x + 1, y * 2), (torch.randn(37, 3, 2).permute(2, 1, 0), torch.randn(3, 4, 5)))

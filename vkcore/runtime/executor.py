@@ -11,7 +11,7 @@ import numpy as np
 
 from vkcore.errors import VkcoreError
 from vkcore.program.graph import Value
-from vkcore.runtime.host_copy import copy_into
+from vkcore.runtime.host_copy import copy_into, copy_out
 from vkcore.runtime.memory.device_tensor import DeviceTensor
 from vkcore.runtime.memory.heap import Allocation
 from vkcore.runtime.plan_cache import Entry, PlanCache
@@ -87,7 +87,7 @@ class Executor:
                 self._fail(first, *status.tolist())
                 continue
             for value, staged in first.recording.outputs:
-                first.host[value] = copy_into(np.empty_like(staged), staged)
+                first.host[value] = copy_out(staged)
             first.host.update(first.device_outputs)
             first.slot.external = {}
             self._running.pop(0)

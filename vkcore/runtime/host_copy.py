@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-_BYTES_PER_THREAD = 1 << 20  # a smaller share takes less time to copy than its thread takes to wake
+# A smaller share takes less time to copy than its thread takes to wake, above all on a virtual machine.
+# Writes to a device's memory are the slower, so there threads pay sooner.
+_SHARE_TO_DEVICE, _SHARE_TO_HOST = 2 << 20, 8 << 20
 _MAX_THREADS = 4
 
 
@@ -17,12 +19,20 @@ def _workers(process: int) -> futures.Executor:
     return futures.ThreadPoolExecutor(_MAX_THREADS - 1, "vkcore-copy")
 
 
-def copy_into(target: np.ndarray, source: Any) -> np.ndarray:
+def copy_out(staged: np.ndarray) -> np.ndarray:
+    return _copy(np.empty_like(staged), staged, _SHARE_TO_HOST)
+
+
+def copy_into(staged: np.ndarray, source: Any) -> None:
+    _copy(staged, source, _SHARE_TO_DEVICE)
+
+
+def _copy(target: np.ndarray, source: Any, least_share: int) -> np.ndarray:
     """`target[...] = source`, where `source` is a number or has the target's shape and dtype."""
-    if target.nbytes < 2 * _BYTES_PER_THREAD:
+    if target.nbytes < 2 * least_share:
         target[...] = source
         return target
-    count = min(target.nbytes // _BYTES_PER_THREAD, _MAX_THREADS, os.cpu_count() or 1)
+    count = min(target.nbytes // least_share, _MAX_THREADS, os.cpu_count() or 1)
     axis = next((axis for axis, size in enumerate(target.shape) if size >= 4 * count), 0)
     own, *shares = zip(np.array_split(target, count, axis), np.array_split(source, count, axis), strict=True)
     started: list[futures.Future[None]] = []
