@@ -5,6 +5,7 @@ from vkcore.files import cache_folder
 from vkcore.hookspecs import hookimpl
 from vkcore.kernel import tuning
 from vkcore.kernel.abi import TYPE_CODES
+from vkcore.kernel.blocks import packed_part
 from vkcore.kernel.call import Call
 from vkcore.kernel.dispatch import Part, walk
 from vkcore.kernel.features import Features
@@ -75,6 +76,7 @@ __all__ = [
     "from_torch",
     "hookimpl",
     "map_values",
+    "packed_part",
     "set_packed_weight",
     "tile",
     "to_torch",

@@ -40,7 +40,7 @@ def edit(path):
 
 @pytest.fixture
 def shaders(install, monkeypatch):
-    """The shader folder of an installed plugin, in which matmul.comp includes blocks.glsl."""
+    """The shader folder of an installed plugin, in which matmul.comp includes matmul_params.glsl."""
     package = install("vk-copy", "VKCORE_API = 1\n", "[vkcore]\nvk-copy = vk_copy")
     (package / "py.typed").touch()
     monkeypatch.syspath_prepend(package.parent)
@@ -51,7 +51,7 @@ def shaders(install, monkeypatch):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_an_edited_include_fails(shaders, name):
-    edit(shaders / "blocks.glsl")
+    edit(shaders / "matmul_params.glsl")
     with pytest.raises(AssertionError, match=r"(?s)matmul\.comp.*vkcore build-shaders"):
         CALLS[name]()
 

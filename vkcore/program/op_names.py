@@ -39,6 +39,9 @@ class Trait(Enum):
     RMS_NORM: the op gives `x / sqrt(mean(x * x) + eps) * weight`, with the mean over the last axis. `weight` is a
     vector as long as that axis, or None.
 
+    PACKABLE_WEIGHT: the op multiplies its input by rows of the float matrix `weight`. A pass may replace that argument
+    with a packed weight, which the op's plugin then reads without unpacking it.
+
     PREFERS_MATRIX: the op computes each row of its result from the same row of its first argument, and is best given
     those rows as a matrix. None of its other arguments depends on how the rows are arranged.
     """
@@ -46,12 +49,14 @@ class Trait(Enum):
     RESHAPE = "reshape"
     ROTARY_EMBEDDING = "rotary embedding"
     RMS_NORM = "RMS norm"
+    PACKABLE_WEIGHT = "packable weight"
     PREFERS_MATRIX = "prefers a matrix"
 
 
 _TRAIT_ARGUMENTS = {
     Trait.ROTARY_EMBEDDING: ("x", "cos", "sin", "interleaved", "rotated"),
     Trait.RMS_NORM: ("x", "weight", "eps"),
+    Trait.PACKABLE_WEIGHT: ("weight",),
 }
 
 

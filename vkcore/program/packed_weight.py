@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from vkcore.errors import VkcoreError
+from vkcore.program.arrays import to_torch
 from vkcore.program.code_planes import pack_codes, unpack_codes
 from vkcore.program.dtypes import NAMES, NUMPY
 from vkcore.program.graph import Graph, Node, Value
@@ -16,6 +17,8 @@ from vkcore.program.op_names import DEQUANTIZE
 from vkcore.program.weight_format import BLOCK, WeightFormat
 
 _CHUNK = 1 << 20  # weights
+_LARGEST_FACTOR = 128  # an int8
+_HALF_MAX = 65504
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,6 +120,23 @@ class PackedWeight:
         if not self.format.has_offsets:
             return np.abs(terms[..., 0]) * max(-low, high)
         return np.abs(terms[..., 0] * ((high + low) / 2) + terms[..., 1]) + np.abs(terms[..., 0]) * ((high - low) / 2)
+
+    def peak(self) -> float:
+        """The largest of the `peaks`."""
+        step = max(1, 4 * _CHUNK // self.shape[1])
+        return max(float(self.rows(slice(at, at + step)).peaks().max()) for at in range(0, len(self.codes), step))
+
+    def fits_half(self) -> bool:
+        """Whether float16 has the range for every weight. The float scales mostly settle that, which is quick."""
+        import torch
+
+        format = self.format
+        floats = to_torch(np.ascontiguousarray(self.scales[:, : format.group_bytes(self.shape[1])]))
+        largest = float(floats.view(getattr(torch, format.scale_dtype)).abs().amax())
+        level = 1 << format.bits if self.table is None else float(np.nanmax(np.abs(self.table))) + 1
+        return (
+            largest * (_LARGEST_FACTOR if format.factor_size else 1) * level <= _HALF_MAX or not self.peak() > _HALF_MAX
+        )
 
     def scales_and_offsets(self) -> np.ndarray:
         """Each run's scale, and its offset if it has one, with the factors applied: float32 [rows, runs, 1 or 2]."""

@@ -89,6 +89,8 @@ class OpImpl:
     bound: BoundRule | None = None
     # True if `build` stays fast when `call.exceeds_half` is set, by using `call.scaled_halves` on its first argument.
     scales_rows: bool = False
+    # True if `build` applies `call.norm` and paired epilogues as a projection does, although it has no `feature_args`.
+    projects: bool = False
 
 
 def with_positions(impl: OpImpl) -> OpImpl:

@@ -174,7 +174,7 @@ def _objection(node: Node, impl: OpImpl | HostOp, features: Features | None) -> 
         if any(value.is_scalar for value in node.outputs):
             return "a kernel cannot return a Python scalar"
         if (node.epilogue and not impl.takes_epilogue) or (
-            (node.norm or (node.epilogue and node.epilogue.paired)) and not impl.feature_args
+            (node.norm or (node.epilogue and node.epilogue.paired)) and not (impl.feature_args or impl.projects)
         ):
             return "its kernel does not take what was fused into the op"
         for position in impl.packs:

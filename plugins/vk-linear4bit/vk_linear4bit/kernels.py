@@ -4,28 +4,11 @@ import math
 from typing import Any
 
 from vk_linear4bit.matmul import multiply_matrix, uses_matrix_units
-from vk_linear4bit.matvec import BLOCK, multiply_rows
+from vk_linear4bit.matvec import multiply_rows
 from vk_linear4bit.ops import layout
-from vkcore.plugin import TYPE_CODES, Call, Part, Shader, Tensor, WeightFormat, tuning
+from vkcore.plugin import Call, Part, Shader, Tensor, packed_part, tuning
 
 LOOKUP = Shader(__file__, "embedding")
-
-
-def _weight_part(packed: Tensor, scales: Tensor, table: Tensor | None, format: WeightFormat, depth: int) -> Part:
-    """The arguments of blocks.glsl."""
-    constants = {
-        "BITS": format.bits,
-        "ZERO": format.zero,
-        "GROUP_SIZE": format.group_size,
-        "FACTOR_SIZE": format.factor_size,
-        "HAS_OFFSETS": format.has_offsets,
-        "SCALE_KIND": TYPE_CODES[format.scale_dtype],
-        "BLOCKS": depth // BLOCK,
-        "CODE_BYTES": format.code_bytes(depth),
-        "SCALE_BYTES": format.scale_bytes(depth),
-        "GROUP_BYTES": format.group_bytes(depth),
-    }
-    return Part(reads={"packed": packed, "scales": scales, "table": table}, constants=constants)
 
 
 def build_linear(
@@ -48,7 +31,7 @@ def linear_parts(
     call: Call, packed: Tensor, scales: Tensor, bias: Tensor | None, table: Tensor | None, text: Any
 ) -> list[Part]:
     """The arguments that all the shaders of a linear layer share."""
-    weight = _weight_part(packed, scales, table and call.dense(table), *layout(packed, scales, table, text))
+    weight = packed_part(packed, scales, table and call.dense(table), *layout(packed, scales, table, text))
     return [weight, call.store_with_epilogue(), Part(reads={"bias": bias and call.dense(bias)})]
 
 
@@ -70,7 +53,7 @@ def build_embedding(
         reads={"indices": indices and call.dense(indices)},
         writes={"y": y},
         params={"count": y.numel // 8, "rows": packed.shape[0]},
-        parts=[_weight_part(packed, scales, table and call.dense(table), *layout(packed, scales, table, text))],
+        parts=[packed_part(packed, scales, table and call.dense(table), *layout(packed, scales, table, text))],
         fault=f"index {{}} is out of range for an embedding of {packed.shape[0]} rows",
     )
 

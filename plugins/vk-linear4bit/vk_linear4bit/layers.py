@@ -4,12 +4,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from vk_linear4bit.ops import EMBEDDINGS, LINEARS, PLAIN_EMBEDDING, PLAIN_FORMATS, PLAIN_LINEAR, may_exceed
-from vkcore.plugin import DEQUANTIZE, FLOATS, Graph, Node, PassContext, Trait, Value, WeightFormat
+from vk_linear4bit.ops import EMBEDDINGS, LINEARS, PLAIN_EMBEDDING, PLAIN_FORMATS, PLAIN_LINEAR
+from vkcore.plugin import DEQUANTIZE, FLOATS, Graph, Node, PackedWeight, PassContext, Trait, Value, WeightFormat
 
 _LINEAR, _EMBEDDING, _GATHER = "aten.linear.default", "aten.embedding.default", "aten.index_select.default"
 _MM, _ADDMM, _PERMUTE, _CAST = "aten.mm.default", "aten.addmm.default", "aten.permute.default", "aten._to_copy.default"
-_HALF_MAX = 65504
 
 
 def read_packed(graph: Graph, context: PassContext) -> int:
@@ -21,7 +20,7 @@ def read_packed(graph: Graph, context: PassContext) -> int:
         matrix, columns = _packed_source(weight)
         if matrix is None or (columns is not None and node.op == _EMBEDDING):
             continue
-        if node.op != _EMBEDDING and may_halve and may_exceed(matrix, _HALF_MAX):
+        if node.op != _EMBEDDING and may_halve and not ((held := PackedWeight.of_node(matrix)) and held.fits_half()):
             context.note(f"{matrix.output.name} may not fit float16, so it is unpacked to float32 on each call.")
             continue
         op, weight_args = _op_for(matrix, node.op == _EMBEDDING, halves)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vkcore.plugin import FLOATS, Bound, Node, PackedWeight, Tensor, WeightFormat, to_torch
+from vkcore.plugin import FLOATS, Bound, Node, PackedWeight, Tensor, WeightFormat
 
 # There is an op for each width of code, so that a report shows how many layers have which.
 LINEARS = {4: "vk.linear4bit/general"} | {bits: f"vk.linear{bits}bit" for bits in (5, 6, 8)}
@@ -20,8 +20,6 @@ LINEAR_ARGUMENTS: dict[str, tuple[str, ...]] = {PLAIN_LINEAR: ("input", "packed"
 LINEAR_ARGUMENTS |= dict.fromkeys(LINEARS.values(), (*LINEAR_ARGUMENTS[PLAIN_LINEAR], "table", "format"))
 EMBEDDING_ARGUMENTS: dict[str, tuple[str, ...]] = {PLAIN_EMBEDDING: ("indices", "packed", "scales")}
 EMBEDDING_ARGUMENTS |= dict.fromkeys(EMBEDDINGS.values(), (*EMBEDDING_ARGUMENTS[PLAIN_EMBEDDING], "table", "format"))
-_CHUNK = 1 << 22  # weights
-_LARGEST_FACTOR = 128  # an int8
 
 
 def layout(packed: Tensor, scales: Tensor, table: Tensor | None, text: Any) -> tuple[WeightFormat, int]:
@@ -64,24 +62,7 @@ def linear_bound(node: Node, bound: Callable[[Any], Bound]) -> Bound:
 
 def matrix_bound(node: Node, *_: Any) -> Bound:
     weight = PackedWeight.of_node(node)
-    if weight is None:
-        return Bound()
-    step = max(1, _CHUNK // weight.shape[1])
-    return Bound(max(float(weight.rows(slice(at, at + step)).peaks().max()) for at in range(0, weight.shape[0], step)))
-
-
-def may_exceed(node: Node, limit: float) -> bool:
-    """Whether the matrix that the node unpacks may have a larger element. Its float scales mostly settle that."""
-    import torch
-
-    weight = PackedWeight.of_node(node)
-    if weight and weight.table is None:
-        format, depth = weight.format, weight.shape[1]
-        floats = to_torch(np.ascontiguousarray(weight.scales[:, : format.group_bytes(depth)]))
-        largest = float(floats.view(getattr(torch, format.scale_dtype)).abs().amax())
-        if largest * (_LARGEST_FACTOR if format.factor_size else 1) * (1 << format.bits) <= limit:
-            return False
-    return matrix_bound(node).peak > limit
+    return Bound(weight.peak()) if weight else Bound()
 
 
 def accepts_linear(node: Node) -> str | None:

@@ -9,11 +9,15 @@ import numpy as np
 
 from vk_linear4bit.quantizer.rounding import is_in_range, usual_format
 from vk_linear4bit.quantizer.storage import in_one_format
-from vkcore.plugin import DEQUANTIZE, FLOATS, Graph, Node, PackedWeight, PassContext, Value
+from vkcore.plugin import DEQUANTIZE, FLOATS, Graph, Node, PackedWeight, PassContext, Trait, Value
 
 LINEAR, EMBEDDING = "aten.linear.default", "aten.embedding.default"
 _LARGE_VOCABULARY = 16384
 _HEAD_BITS = 5
+_TOP_K = "aten.topk.default"
+_SCORING = {f"aten.{name}.default" for name in ("_softmax", "sigmoid", "view", "_to_copy")}
+_SCORING |= {"aten.add.Tensor", "aten.where.self"}
+_MOST_EXPERTS, _ROUTING_STEPS = 1024, 6
 _BUDGET = 5.05  # bits a weight over all matrices, which leaves a file's other contents room under 5.1
 
 
@@ -40,12 +44,19 @@ class Matrix:
         return tuple(node["input"] for node in self.layers if node.op == LINEAR)
 
 
+def find_layers(graph: Graph, context: PassContext) -> list[Node]:
+    return graph.find(LINEAR, EMBEDDING, *context.ops_with(Trait.PACKABLE_WEIGHT))
+
+
 def find_families(graph: Graph, context: PassContext, bits: int, length: int) -> list[list[Matrix]]:
     """The matrices to quantize, grouped by their inputs. The report is told of each layer that must stay float."""
     found: dict[Any, Matrix] = {}  # Keyed by address, so that a tied weight is stored once.
-    for node in graph.find(LINEAR, EMBEDDING):
+    for node in find_layers(graph, context):
         weight = node["weight"]
         if weight.made_by(DEQUANTIZE):
+            continue
+        if _is_router(node):
+            context.note("Routers stay float, since a small error would make them choose other experts.")
             continue
         if reason := _unfit(weight, length):
             context.note(f"{weight.name} stays float: {reason}.")
@@ -79,6 +90,19 @@ def install(graph: Graph, context: PassContext, family: list[Matrix], weights: S
         if weight.format.bits == _HEAD_BITS:
             context.note(f"{matrix.name} has {_HEAD_BITS} bits, as the head of a large vocabulary.")
     return sum(len(matrix.layers) for matrix in family)
+
+
+def _is_router(layer: Node) -> bool:
+    """Whether the layer gives a few scores, of which the best are chosen for the rest of the model to use."""
+    values, width = [layer.output], layer.output.shape[-1]
+    if layer.op != LINEAR or not isinstance(width, int) or width > _MOST_EXPERTS:
+        return False
+    for _ in range(_ROUTING_STEPS):
+        users = [user for value in values for user in value.users if user.outputs and user.op != LINEAR]
+        if any(user.op == _TOP_K and user.outputs[1].users for user in users):
+            return True
+        values = [user.output for user in users if user.op in _SCORING]
+    return False
 
 
 def _unfit(weight: Value, length: int) -> str | None:

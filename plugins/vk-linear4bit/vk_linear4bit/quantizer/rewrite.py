@@ -4,7 +4,7 @@ from contextlib import closing
 from functools import partial
 
 from vk_linear4bit.layers import read_packed
-from vk_linear4bit.quantizer.matrices import EMBEDDING, LINEAR, Matrix, find_families, install, pack_family
+from vk_linear4bit.quantizer.matrices import Matrix, find_families, find_layers, install, pack_family
 from vk_linear4bit.quantizer.rounding import check_group_size, quantize_without_data
 from vk_linear4bit.quantizer.threads import map_in_threads
 from vkcore.plugin import FLOATS, Graph, PassContext, Value, VkcoreError
@@ -26,13 +26,14 @@ def quantize_layers(graph: Graph, context: PassContext) -> int:
     bits, length = read_options(context)
     if bits is None:
         return 0
-    if not graph.find(LINEAR, EMBEDDING):
+    if not find_layers(graph, context):
         context.note("Nothing was quantized: the graph has no linear or embedding layer.")
     families = find_families(graph, context, bits, length)
     pack = partial(pack_family, context, lambda matrix: quantize_without_data(matrix.data, matrix.bits, length))
     with closing(map_in_threads(pack, families, _is_large)) as packed:
         count = sum(install(graph, context, *pair) for pair in zip(families, packed, strict=True))
-    if names := dict.fromkeys(value.name for value in graph.values() if _is_other_weight(value)):
+    read = {node["weight"] for node in find_layers(graph, context)}
+    if names := dict.fromkeys(value.name for value in graph.values() if _is_weight(value) and value not in read):
         context.note(f"Not quantized, as they are read by no linear or embedding layer: {', '.join(names)}.")
     read_packed(graph, context)  # A pass that is ordered after this one expects to find the packed layers' ops.
     return count
@@ -43,7 +44,6 @@ def _is_large(family: list[Matrix]) -> bool:
     return sum(matrix.data.size for matrix in family) >= _LARGE
 
 
-def _is_other_weight(value: Value) -> bool:
-    """Whether it is a float constant larger than a vector, such as a convolution's, that no other note names."""
-    is_weight = value.is_constant and value.dtype in FLOATS and sum(size != 1 for size in value.shape) > 1
-    return is_weight and not any(node.op in (LINEAR, EMBEDDING) and node["weight"] is value for node in value.users)
+def _is_weight(value: Value) -> bool:
+    """Whether it is a float constant larger than a vector, such as a convolution's."""
+    return value.is_constant and value.dtype in FLOATS and sum(size != 1 for size in value.shape) > 1

@@ -1,7 +1,7 @@
 #version 460
 #include "matrix_units.glsl"
 #define SIZE_PARAMS uint rows; uint cols
-#include "halves.glsl"
+#include "matmul_params.glsl"
 #include "lanes.glsl"
 
 CONSTANT uint BANDS = 1;  // x has at most this many bands of MATRIX / 2 rows: 1, 2 or 4.

@@ -1,6 +1,6 @@
 #version 460
 #include "matrix_units.glsl"
-#include "halves.glsl"
+#include "matmul_params.glsl"
 
 #define RawB Block
 #define B_SPAN 32u

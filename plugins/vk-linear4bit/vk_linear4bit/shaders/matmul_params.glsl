@@ -8,6 +8,9 @@ layout(push_constant) uniform Params {
 };
 #include "epilogue.glsl"
 #include "blocks.glsl"
+#ifdef MatrixA
+#include "halves.glsl"
+#endif
 
 CONSTANT int X_TYPE = F32;
 CONSTANT int BIAS_TYPE = NONE;

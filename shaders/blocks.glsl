@@ -1,5 +1,5 @@
 // Reads a packed weight, 32 weights at a time. docs/packed-weights.md describes the layout.
-// Include this after push constants named packed, scales and table.
+// Python's side is `packed_part`. Include this after push constants named packed, scales and table.
 #include "readonly.glsl"
 
 CONSTANT uint BITS = 4;
