@@ -44,7 +44,9 @@ LONGEST_LOOP = 60_000  # The iterations of a kernel that has only one loop.
 LONGEST_TILE_DEPTH = 8192  # The depth that one workgroup sums in a tiled product without matrix units.
 LONGEST_DOT_PRODUCT = 1 << 15  # The depth that one thread or subgroup sums in a product without tiles.
 LONGEST_PACKED_DOT_PRODUCT = 1 << 17  # The same for packed weights, of which one load brings many.
-LONGEST_UNCHECKED_KEYS = 1 << 14  # Attention over more keys than this checks whether its loops were ended.
+LONGEST_UNCHECKED_HEAD = (
+    1 << 17
+)  # Attention whose keys have more elements in a head checks whether its loops were ended.
 LONGEST_UNCHECKED_ROW = 1 << 22  # A norm of a longer row than this checks whether its loops were ended.
 
 LONGEST_HELD_ROW = 8192  # A norm that must keep its row in a workgroup's registers takes no longer row than this.
@@ -177,10 +179,12 @@ class Attention:
     passes: int = 2  # A workgroup loads this many batches of 64 keys at once, to hide the wait for memory.
     # A wider head than this needs more registers and shared memory. It gets one pass and short tiles.
     wide_head: int = 128
-    # For many queries on matrix units. Of the shapes for the narrowest heads that will do, the first is used that has
-    # enough workgroups and pads the queries to at most `most_padding` times their number. Failing that the last is
-    # used. So it is where the matrices' layout is unknown, since the others would then run out of registers.
+    # For many queries on matrix units of known layout. Of the shapes for the narrowest heads that will do, the first is
+    # used that has enough workgroups and passes the three tests below. Failing that the last is used.
     matrix_shapes: tuple[AttentionShape, ...] = (
+        AttentionShape(48, 4, 2, 64, groups_per_unit=3.5),
+        AttentionShape(48, 8, 1, 64),
+        AttentionShape(48, 4, 1, 32),
         AttentionShape(80, 4, 2, 32, groups_per_unit=3.5),
         AttentionShape(80, 8, 1, 64),
         AttentionShape(80, 4, 1, 32),
@@ -188,8 +192,17 @@ class Attention:
         AttentionShape(128, 4, 1, 32),
         AttentionShape(256, 8, 1, 32),
         AttentionShape(256, 4, 1, 32, v_parts=2),
+        AttentionShape(512, 8, 1, 16, v_parts=4),
     )
-    most_padding: float = 1.25
+    most_padding: float = 1.25  # It pads the queries to at most this many times their number.
+    least_busy: float = 0.75  # The average compute unit gets at least this share of the busiest one's workgroups.
+    fewest_keys: int = 256  # With fewer, starting and finishing take most of the time, and small workgroups hide that.
+    # The same for an unknown layout, which needs more registers.
+    portable_shapes: tuple[AttentionShape, ...] = (
+        AttentionShape(128, 4, 1, 32),
+        AttentionShape(256, 8, 1, 32, v_parts=2),
+        AttentionShape(256, 4, 1, 32, v_parts=2),
+    )
     # The same for 8 x 8 matrices. Larger shapes take minutes to compile.
     small_matrix_shapes: tuple[AttentionShape, ...] = (
         AttentionShape(16, 2, 2, 16),
@@ -197,10 +210,14 @@ class Attention:
         AttentionShape(64, 4, 1, 8),
         AttentionShape(256, 4, 1, 8, v_parts=4),
     )
-    # For many queries without matrix units: the queries of a workgroup, and the keys that fit in 32 KiB at a time.
-    queries: int = 32
-    key_tile: int = 16
-    wide_key_tile: int = 4
+    # For many queries without matrix units. Some lanes share a query, and each holds a part of its result.
+    workgroup: int = 128
+    own_queries: int = 4  # A thread takes at most this many queries, so each key that it loads serves them all.
+    own_sums: int = 16  # It holds at most this many fours of results. A wider head gets more lanes, then fewer queries.
+    fewest_lanes: int = 8
+    most_lanes: int = 32
+    sliced_quads: int = 8  # This many fours of each query and key are in shared memory at a time.
+    staged_quads: int = 512  # This many fours of the values are in shared memory at a time.
     # Rescaling the sums on matrix units is slow, so it is put off until the largest score has grown by this much.
     # Weights then reach e to this power, which must fit in float16.
     rescale_margin: float = 8.0

@@ -44,16 +44,16 @@ def test_grouped_heads_under_a_mask_at_every_length(precision, heads, kv_heads, 
 
 
 @pytest.mark.parametrize("hidden", ["", "layout"])
-@pytest.mark.parametrize(("dim", "v_dim"), [(8, 8), (40, 40), (72, 24), (256, 136)])
+@pytest.mark.parametrize(("dim", "v_dim"), [(8, 8), (10, 3), (40, 40), (72, 24), (256, 136), (512, 512)])
 def test_every_shape_of_work_on_matrix_units(dim, v_dim, hidden, monkeypatch):
     """Only a GPU whose matrices' layout is known has several shapes, and keeps the weights in registers."""
     monkeypatch.setenv("VKCORE_HIDE_FEATURES", hidden)
-    sizes = [(2, 35), *([(130, 125), (470, 125)] if open_device(None).physical.kind != "software" else [])]
-    keys = torch.arange(150)
+    sizes = [(2, 35), *([(130, 125), (520, 125)] if open_device(None).physical.kind != "software" else [])]
     for heads, queries in sizes:
-        ends = torch.arange(queries)[:, None] + 20
-        window = (keys < ends) & (keys >= ends - 90)
-        args = (*qkv(1, heads, 2, queries, 150, dim, v_dim), window)
+        keys = torch.arange(150 if heads == 2 else 290)
+        ends = torch.arange(queries)[:, None] + len(keys) - 130
+        window = (keys < ends) & (keys >= ends - len(keys) + 60)
+        args = (*qkv(1, heads, 2, queries, len(keys), dim, v_dim), window)
         model = lambda q, k, v, mask: sdpa(3 * q, k, v, mask, enable_gqa=True)  # noqa: E731
         assert_matches_elementwise(model, args, precision="fp16", atol=1e-2)
 
@@ -94,3 +94,19 @@ def test_heads_that_are_a_transposed_slice_are_read_in_place(precision, queries)
         return sdpa(q, k, v)
 
     assert_matches_elementwise(model, (torch.randn(1, 2, queries, 16), torch.randn(1, 11, 4, 16)), precision=precision)
+
+
+@pytest.mark.parametrize("hidden", ["", "layout"])
+@pytest.mark.parametrize("scale", [0.25, -0.25])
+def test_one_late_score_far_above_the_others(scale, hidden, monkeypatch):
+    """Rescaling is put off until some score is far ahead, which here happens to one query at a time."""
+    monkeypatch.setenv("VKCORE_HIDE_FEATURES", hidden)
+    q, k, v = (x.half().float() for x in qkv(1, 2, 2, 70, 400, 16))
+    for query, key, gain in ((3, 150, 3), (41, 151, 40), (69, 290, 8), (20, 399, 16)):
+        k[0, 0, key] = (q[0, 0, query] * gain * 4 * scale).half()
+    assert_matches_elementwise(lambda q, k, v: sdpa(q, k, v, scale=scale), (q, k, v), precision="fp16", atol=5e-3)
+
+
+@pytest.mark.parametrize(("dim", "v_dim"), [(36, 130), (512, 512)])
+def test_wide_heads_in_float32(dim, v_dim):
+    assert_matches_elementwise(sdpa_of, qkv(1, 2, 2, 19, 70, dim, v_dim))

@@ -1,6 +1,7 @@
 """Fused attention with a KV cache."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from vk_attention import general, head_norms, kernels, ops, rewrite, spelled_out
 from vkcore.plugin import Bound, OpImpl, OpSchema, Pass, Pattern, ResizeFn, hookimpl
@@ -30,6 +31,8 @@ def vk_op_impl() -> Iterator[OpImpl | OpSchema]:
         (ops.SDPA, general.build_sdpa, ops.accepts_sdpa, operands),
         (ops.ATTENTION, kernels.build_attention, ops.accepts_attention, operands),
         (ops.CACHED, kernels.build_cached, ops.accepts_attention, (*operands, *ops.CACHES)),
+        (ops.WITH_SINKS, kernels.build_attention, ops.accepts_attention, operands),
+        (ops.CACHED_WITH_SINKS, kernels.build_cached_with_sinks, ops.accepts_attention, (*operands, *ops.CACHES)),
     ):
         # The result is an average of values. A cache is taken to hold only what this op wrote to it.
         yield OpImpl(op, build, accepts=accepts, half_args=halves, bound=lambda node, of: Bound(of(node["value"]).peak))
@@ -44,5 +47,7 @@ def vk_resize_fn() -> Iterator[ResizeFn]:
     yield ResizeFn(ops.ATTENTION, ops.attention_shape)
     yield ResizeFn(ops.CACHED, ops.cached_shape)
     yield ResizeFn(ops.NORMED, ops.cached_shape)
+    yield ResizeFn(ops.WITH_SINKS, partial(ops.shape_with_sinks, ops.attention_shape))
+    yield ResizeFn(ops.CACHED_WITH_SINKS, partial(ops.shape_with_sinks, ops.cached_shape))
     yield ResizeFn(ops.SPANS, ops.spans_shape)
     yield ResizeFn(ops.SLOTS, ops.slots_shape)

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
+from vk_attention.many_queries import attend_many
 from vk_attention.ops import Scoring, spans_shape
-from vkcore.plugin import Call, Part, Shader, Tensor, tuning
+from vkcore.plugin import TYPE_CODES, Call, Part, Shader, Tensor
 
-MASK_SPANS, CACHE_SLOTS, CACHE_WRITE, ATTEND, ATTEND_MATRIX, ATTEND_ONE = (
-    Shader(__file__, name)
-    for name in ("mask_spans", "cache_slots", "cache_write", "attend", "attend_matrix", "attend_one")
+MASK_SPANS, CACHE_SLOTS, CACHE_WRITE, ATTEND_ONE = (
+    Shader(__file__, name) for name in ("mask_spans", "cache_slots", "cache_write", "attend_one")
 )
 _HEADS_LAST = (0, 2, 1, 3)  # The result is stored in this order of axes, so the output projection needs no copy.
 # attend_one.comp has 256 threads. Four of them share a key, and each of a head's elements needs one.
@@ -39,16 +39,31 @@ def build_slots(call: Call, positions: Tensor, capacity: int) -> Tensor:
 
 
 def build_attention(
-    call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, spans: Tensor | None, scoring: Any
+    call: Call,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    spans: Tensor | None,
+    scoring: Any,
+    sinks: Tensor | None = None,
 ) -> None:
-    attend(call, q, k, v, mask, spans, Scoring(*scoring), call.output(order=_HEADS_LAST))
+    attend(call, q, k, v, mask, spans, Scoring(*scoring), call.output(order=_HEADS_LAST), sinks)
 
 
 def attend(
-    call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, spans: Tensor | None, scoring: Scoring, y: Tensor
+    call: Call,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    spans: Tensor | None,
+    scoring: Scoring,
+    y: Tensor,
+    sinks: Tensor | None = None,
 ) -> None:
     """Write attention's result into `y`, which must be stored as [batch, queries, heads, head size]."""
-    common = _scoring_part(call, q, k, mask, spans, scoring, y)
+    common = _scoring_part(call, q, k, mask, spans, scoring, y, sinks)
     if _takes_one(q, v) and k.numel:
         is_regular = k.shape[0] == 1 or k.strides[0] == math.prod(k.shape[1:])
         # The step between keys is a constant of the shader, so it must not vary with their count.
@@ -57,7 +72,7 @@ def attend(
         unused = dict.fromkeys(("new_k", "new_v", "cosines", "sines", "gains", "slots"))
         _attend_one(call, q, k, mask, [common, Part(reads={"k": k, "v": v, **unused}, constants={"ALIGNED": True})])
     else:
-        _attend_many(call, q, k, v, common)
+        attend_many(call, q, k, v, y, common)
 
 
 def build_cached(
@@ -77,6 +92,7 @@ def build_cached(
     rotated: int,
     gains: Tensor | None = None,
     eps: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> None:
     k, v, y = call.updated(k, 1), call.updated(v, 2), call.output(order=_HEADS_LAST)
     batch, heads, queries, dim = q.shape
@@ -92,7 +108,8 @@ def build_cached(
         (new_k, k_step), (new_v, v_step) = _packed_heads(call, new_k), _packed_heads(call, new_v)
         new.reads |= {"new_k": new_k, "new_v": new_v}
         new.constants |= {"NEW_K_STEP": k_step, "NEW_V_STEP": v_step, "TABLE_STEP": batch_step}
-        _attend_one(call, q, k, mask, [_scoring_part(call, q, k, mask, spans, Scoring(*scoring), y), new], guarded=True)
+        common = _scoring_part(call, q, k, mask, spans, Scoring(*scoring), y, sinks)
+        _attend_one(call, q, k, mask, [common, new], guarded=True)
         return
     q, new_k, new_v = (x if x.is_aligned(1 if dim % 4 else 4) else call.dense(x) for x in (q, new_k, new_v))
     rotated_heads, dtype = heads if cos or gains else 0, "float16" if k.dtype == "float16" else "float32"
@@ -118,19 +135,33 @@ def build_cached(
         guarded=True,
     )
     if y.numel:
-        attend(call, rotated_q or q, k, v, mask, spans, Scoring(*scoring), y)
+        attend(call, rotated_q or q, k, v, mask, spans, Scoring(*scoring), y, sinks)
+
+
+def build_cached_with_sinks(call: Call, *args: Any) -> None:
+    *others, sinks = args
+    build_cached(call, *others, sinks=sinks)  # type: ignore[misc]
 
 
 def _scoring_part(
-    call: Call, q: Tensor, k: Tensor, mask: Tensor | None, spans: Tensor | None, scoring: Scoring, y: Tensor
+    call: Call,
+    q: Tensor,
+    k: Tensor,
+    mask: Tensor | None,
+    spans: Tensor | None,
+    scoring: Scoring,
+    y: Tensor,
+    sinks: Tensor | None,
 ) -> Part:
     """The arguments of scores.glsl."""
     mask_sizes = (1, 1, 1, *mask.shape)[-4:-1] if mask else (1, 1, 1)
+    logits = {name: call.dense(x) for name, x in (("MASK_TYPE", mask), ("SINKS_TYPE", sinks)) if x}
     return Part(
-        reads={"mask": mask and call.dense(mask), "spans": mask and spans and call.dense(spans)},
+        reads={"logits": list(logits.values()) or None, "spans": mask and spans and call.dense(spans)},
         writes={"y": y},
         params={"keys": k.shape[2]},
         constants={
+            **{name: TYPE_CODES[x.dtype] for name, x in logits.items()},
             "MASK_AXES": sum(bit for bit, size in zip((4, 2, 1), mask_sizes, strict=True) if size > 1),
             "CAUSAL": bool(scoring.causal),
             "ZERO_IF_HIDDEN": bool(scoring.zero_if_hidden) or not k.shape[2],  # With no keys PyTorch gives zeros.
@@ -196,71 +227,4 @@ def _attend_one(
         },
         parts=parts,
         guarded=guarded,
-    )
-
-
-def _matrix_shape(call: Call, units: int, queries: int, dim: int, v_dim: int) -> tuning.AttentionShape | None:
-    """The shape of the work on matrix units, for `units` heads in all, or None if no shape fits the device."""
-    features, tuned, size = call.features, call.features.tuning.attention, call.features.matrix_size
-    fitting = [
-        shape
-        for shape in (tuned.matrix_shapes if size == 16 else tuned.small_matrix_shapes)
-        if max(dim, v_dim) <= shape.widest_head
-        and shape.subgroups * features.subgroup_size <= features.max_workgroup
-        and _shared_bytes(shape, size, dim, v_dim) <= features.shared_bytes
-    ]
-    narrowest = [shape for shape in fitting if shape.widest_head == fitting[0].widest_head]
-    for shape in narrowest if features.known_layout else ():
-        rows = shape.subgroups * shape.strips * size
-        blocks = -(-queries // rows)
-        fills = units * blocks * shape.v_parts >= shape.groups_per_unit * features.compute_units
-        if fills and blocks * rows <= tuned.most_padding * queries:
-            return shape
-    return narrowest[-1] if narrowest else None
-
-
-def _shared_bytes(shape: tuning.AttentionShape, size: int, dim: int, v_dim: int) -> int:
-    """The size of the shared arrays of attend_matrix.comp."""
-    line, strips = size // 8, shape.subgroups * size
-    pitches = (-(-dim // size) * line | 1) + (-(-v_dim // (shape.v_parts * size)) * line | 1)
-    tiles = max(shape.keys * pitches, strips * (2 * line + 1))
-    return 16 * (tiles + strips * ((line | 1) + shape.strips) + 2 * size * line + 1)
-
-
-def _attend_many(call: Call, q: Tensor, k: Tensor, v: Tensor, common: Part) -> None:
-    (batch, heads, queries, dim), v_dim = q.shape, v.shape[3]
-    size, is_half = call.features.matrix_size, all(call.may_halve(x, place) for place, x in enumerate((q, k, v)))
-    tuned = call.features.tuning.attention
-    constants: dict[str, Any]
-    fits_matrices = size and is_half and dim % 8 == v_dim % 8 == 0
-    if fits_matrices and (shape := _matrix_shape(call, batch * heads, queries, dim, v_dim)):
-        shader, rows, tile, alignment = ATTEND_MATRIX, shape.subgroups * shape.strips * size, shape.keys, 8
-        workgroup, parts = shape.subgroups * call.features.subgroup_size, shape.v_parts
-        constants = {"MATRIX": size, "STRIPS": shape.strips, "V_PARTS": parts}
-        constants |= {
-            "RESCALE_MARGIN": tuned.rescale_margin,
-            "KNOWN_LAYOUT": call.features.known_layout,
-        }
-    else:
-        tile = tuned.wide_key_tile if max(dim, v_dim) > tuned.wide_head else tuned.key_tile
-        shader, rows, alignment, parts = ATTEND, tuned.queries, 4, 1
-        workgroup, constants = 4 * rows, {"IS_LONG": k.shape[2] > tuning.LONGEST_UNCHECKED_KEYS}
-    tensors = {
-        name: x if x.is_aligned(1 if x.shape[3] % 4 else alignment) else call.dense(x)
-        for name, x in zip("qkv", (q, k, v), strict=True)
-    }
-    steps = {
-        f"{name}_{axis}_step": stride
-        for name, x in tensors.items()
-        for axis, stride in zip(("batch", "head", "row"), x.strides, strict=False)
-    }
-    call.dispatch(
-        shader,
-        groups=batch * heads * -(-queries // rows) * parts,
-        workgroup=workgroup,
-        reads=tensors,
-        params={"queries": queries, **steps},
-        constants={"V_DIM": v_dim, "ROWS": rows, "TILE": tile, **constants},
-        parts=[common],
-        fault="this driver cannot loop over {} keys; upgrade it" if constants.get("IS_LONG") else "",
     )

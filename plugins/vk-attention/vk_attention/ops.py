@@ -3,13 +3,14 @@
 Queries, keys and values are [batch, heads, sequence, head size].
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from vkcore.plugin import FLOATS, Node, OpSchema, Tensor
 
 SDPA = "aten.scaled_dot_product_attention.default"
 SPANS, SLOTS, ATTENTION, CACHED = "vk.mask_spans", "vk.cache_slots", "vk.attention", "vk.cached_attention"
-NORMED = f"{CACHED}/normed"
+NORMED, WITH_SINKS, CACHED_WITH_SINKS = f"{CACHED}/normed", f"{ATTENTION}/sinks", f"{CACHED}/sinks"
 MAX_HEAD_SIZE = 512
 CACHES = ("key_cache", "value_cache")
 ROTATION = ("cos", "sin", "interleaved", "rotated")  # These mean what they do in Trait.ROTARY_EMBEDDING.
@@ -26,6 +27,10 @@ SCHEMAS = (
     OpSchema(CACHED, (*_ATTENTION_ARGUMENTS, *CACHES, "slots", *ROTATION)),
     # The same, but each head of `query` and of `key` first gets an RMS norm. The two rows of `gains` are their weights.
     OpSchema(NORMED, (*_ATTENTION_ARGUMENTS, *CACHES, "slots", *ROTATION, "gains", "eps")),
+    # In these each head has a sink: one more score in every softmax, for a key that has no value.
+    # `sinks` is [heads, 1, 1], or [1, heads, 1, 1].
+    OpSchema(WITH_SINKS, (*_ATTENTION_ARGUMENTS, "sinks")),
+    OpSchema(CACHED_WITH_SINKS, (*_ATTENTION_ARGUMENTS, *CACHES, "slots", *ROTATION, "sinks")),
 )
 
 
@@ -92,6 +97,14 @@ def cached_shape(
     if gains and (gains.shape != (2, dim) or gains.dtype not in FLOATS):
         raise ValueError("the weights of the norms do not fit the heads")
     return [shape, k.shape, v.shape]
+
+
+def shape_with_sinks(shape: Callable[..., Any], q: Tensor, *args: Any) -> Any:
+    """The shapes that `shape` gives for the same op without sinks."""
+    *others, sinks = args
+    if (1, 1, 1, 1, *sinks.shape)[-4:] != (1, q.shape[1], 1, 1) or sinks.dtype not in FLOATS:
+        raise ValueError("there must be one sink for each head")
+    return shape(q, *others)
 
 
 def accepts_attention(node: Node) -> str | None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vk_attention.ops import ATTENTION, CACHED, ROTATION, SDPA, SLOTS, SPANS, Scoring
+from vk_attention.ops import ATTENTION, CACHED, CACHED_WITH_SINKS, ROTATION, SDPA, SLOTS, SPANS, WITH_SINKS, Scoring
 from vkcore.plugin import Graph, Node, PassContext, Trait, Value
 
 _PERMUTE, _EXPAND = "aten.permute.default", "aten.expand.default"
@@ -17,7 +17,7 @@ def lower_attention(graph: Graph, context: PassContext) -> int:
     spans: dict[Value, Value] = {}
     reshapes = context.ops_with(Trait.RESHAPE)
     count = 0
-    for node in graph.find(SDPA, ATTENTION):
+    for node in graph.find(SDPA, ATTENTION, WITH_SINKS):
         q, k, v, mask = node["query"], node["key"], node["value"], node["attn_mask"]
         if not context.impl(node) or not _is_regular(q, k, v, mask):
             continue
@@ -36,7 +36,7 @@ def lower_attention(graph: Graph, context: PassContext) -> int:
             spans[mask] = graph.add(SPANS, {"mask": mask}, Value("int32", (*mask.shape[:-1], 4), "spans"))
         count += node.op == SDPA
         args = {"key": k, "value": v, "attn_mask": mask, "spans": spans.get(mask), "scoring": scoring}
-        graph.edit(node, op=ATTENTION, args=args)
+        graph.edit(node, op=ATTENTION if node.op == SDPA else node.op, args=args)
     return count
 
 
@@ -86,7 +86,7 @@ def fuse_cache_writes(graph: Graph, context: PassContext) -> int:
     sizes: dict[Any, Value] = {value.size: value for value in graph.values() if value.size and not value.producer}
     reshapes = context.ops_with(Trait.RESHAPE)
     count = 0
-    for node in graph.find(ATTENTION):
+    for node in graph.find(ATTENTION, WITH_SINKS):
         q, k, v = node["query"], node["key"], node["value"]
         k_write, v_write = _cache_write(k, q, node, reshapes), _cache_write(v, q, node, reshapes)
         if not k_write or not v_write or k is v or k.shape != v.shape:
@@ -108,7 +108,8 @@ def fuse_cache_writes(graph: Graph, context: PassContext) -> int:
             "interleaved": False,
             "rotated": 0,
         }
-        fused = graph.insert(Node(CACHED, args, (node.output.like(), k.like(), v.like())))
+        op = CACHED if node.op == ATTENTION else CACHED_WITH_SINKS
+        fused = graph.insert(Node(op, args, (node.output.like(), k.like(), v.like())))
         for old, new in zip((node.output, k, v), fused.outputs, strict=True):
             graph.replace(old, new)
         graph.remove(node)
@@ -147,7 +148,7 @@ def fuse_rotations(graph: Graph, context: PassContext) -> int:
     """Merges the rotary embeddings of the query and the new key into cached attention, whichever plugin made them."""
     rotations = context.ops_with(Trait.ROTARY_EMBEDDING)
     count = 0
-    for node in graph.find(CACHED):
+    for node in graph.find(CACHED, CACHED_WITH_SINKS):
         of_query, of_key = (_rotation(graph, node, node[name], rotations) for name in ("query", "key"))
         if not of_query or not of_key or node["cos"] is not None:
             continue

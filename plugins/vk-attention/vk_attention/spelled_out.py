@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import product
 from typing import Any
 
-from vk_attention.ops import ATTENTION, SPANS, Scoring
+from vk_attention.ops import ATTENTION, SPANS, WITH_SINKS, Scoring
 from vkcore.plugin import FLOATS, Match, Pattern, Value
 
 _HEADS, _MASK = (2, 3, 5, 8), (2, 1, 5, 5)
@@ -37,12 +37,43 @@ def _divided_after_mask(q: Any, k: Any, v: Any, divisor: float, mask: Any) -> An
     return _attend(q, k, v, None, lambda scores: (scores + mask) / divisor)
 
 
+def _with_sinks(is_shifted: bool) -> Callable[..., Any]:
+    """A column of sinks, which is dropped after the softmax. Shifting by the largest score changes nothing."""
+
+    def attend(q: Any, k: Any, v: Any, factor: float, column: Any, mask: Any = None) -> Any:
+        import torch
+
+        scores = q @ k.transpose(-2, -1) * factor
+        scores = torch.cat([scores if mask is None else scores + mask, column], -1)
+        scores = scores - scores.max(-1, keepdim=True).values if is_shifted else scores
+        return scores.softmax(-1)[..., :-1] @ v
+
+    return attend
+
+
 def patterns() -> Iterator[Pattern]:
     forms = [(_plain, []), (_multiplied, [_SCALE]), (_divided, [_SCALE]), (_capped, [_SCALE, _CAP, _CAP_AGAIN])]
     for (function, numbers), mask in product(forms, ([], [_MASK])):
         yield Pattern("spelled-out", function, [_HEADS] * 3 + numbers + mask, _replace, check=_check)  # type: ignore[arg-type]
     example = [_HEADS, _HEADS, _HEADS, _SCALE, _MASK]
     yield Pattern("spelled-out", _divided_after_mask, example, _replace_dividing_mask, check=_check)
+    for is_shifted, mask in product((False, True), ([], [_MASK])):
+        example = [_HEADS, _HEADS, _HEADS, _SCALE, (*_HEADS[:3], 1), *mask]
+        yield Pattern("spelled-out", _with_sinks(is_shifted), example, _replace, check=_check_sinks)
+
+
+def _sinks(match: Match) -> Value | None:
+    """The tensor that the column of sinks repeats for every query and batch, if it has one element for each head."""
+    column, heads = match["column"], match["q"].shape[1]
+    while step := column.made_by("aten.expand.default"):
+        column = step.source
+    if column.is_constant and column.rank == 4 and column.data.size and (column.data == column.data[:1, :, :1]).all():
+        column = Value.constant(column.data[:1, :, :1].copy(), column.name, column.dtype)  # The repeating was folded.
+    return column if (1, 1, 1, 1, *column.shape)[-4:] == (1, heads, 1, 1) and isinstance(heads, int) else None
+
+
+def _check_sinks(match: Match) -> str | None:
+    return _check(match) or (None if _sinks(match) else "there must be one sink for each head")
 
 
 def _check(match: Match) -> str | None:
@@ -70,4 +101,7 @@ def _replace(match: Match, mask: Value | None = None) -> Value:
     spans = mask and match.graph.add(SPANS, {"mask": mask}, Value("int32", (*mask.shape[:-1], 4)))
     scoring = Scoring(given.get("factor", 1.0) / given.get("divisor", 1.0), given.get("cap", 0.0), zero_if_hidden=False)
     operands = {"query": given["q"], "key": given["k"], "value": given["v"]}
-    return match.emit(ATTENTION, operands | {"attn_mask": mask, "spans": spans, "scoring": scoring})
+    args = operands | {"attn_mask": mask, "spans": spans, "scoring": scoring}
+    if "column" in given:
+        return match.emit(WITH_SINKS, args | {"sinks": _sinks(match)})
+    return match.emit(ATTENTION, args)

@@ -15,17 +15,13 @@ const uint V_STEPS = (V_DIM + V_PARTS * MATRIX - 1u) / (V_PARTS * MATRIX);
 const uint K_OCTETS = DIM / 8u, K_PITCH = K_STEPS * LINE | 1u, K_LOADS = (TILE * K_OCTETS + THREADS - 1u) / THREADS;
 const uint V_OCTETS = V_STEPS * LINE, V_PITCH = V_OCTETS | 1u, V_LOADS = (TILE * V_OCTETS + THREADS - 1u) / THREADS;
 const uint PIECE_PITCH = LINE | 1u, OUT_PITCH = 2u * LINE + 1u;
-const uint TILES = TILE * (K_PITCH + V_PITCH), OUTS = SUBGROUPS * MATRIX * OUT_PITCH;
+const uint TILES = TILE * (K_PITCH + V_PITCH), OUTS = KNOWN_LAYOUT ? 1u : SUBGROUPS * MATRIX * OUT_PITCH;
 const float LOG2_E = 1.4426950408889634;
 #define EACH_ELEMENT(i) [[unroll]] for (int i = 0; i < MatrixSum(0.0).length(); i++)
-#define EACH(i, count) [[unroll]] for (uint i = 0u; i < (count); i++)
-// NVIDIA's compiler may decline to unroll a long loop, and then keeps the arrays that it indexes in memory.
-#define ONE_OF(i, count, step) if ((i) < (count)) { step((i) % (count)); }
-#define TWO_OF(i, count, step) ONE_OF(i, count, step) ONE_OF(i + 1u, count, step)
-#define UP_TO_EIGHT(count, step) TWO_OF(0u, count, step) TWO_OF(2u, count, step) TWO_OF(4u, count, step) TWO_OF(6u, count, step)
+#define EACH_PAIR(i) [[unroll]] for (int i = 0; i + 1 < MatrixSum(0.0).length(); i += 2)
 
 shared uvec4 tiles[TILES > OUTS ? TILES : OUTS];  // Holds keys and then values, and at the end a matrix of results.
-shared uvec4 pieces[SUBGROUPS * MATRIX * PIECE_PITCH];  // A matrix of halves for each subgroup, on its way to an operand.
+shared uvec4 pieces[KNOWN_LAYOUT ? 1u : SUBGROUPS * MATRIX * PIECE_PITCH];  // A matrix of halves for each subgroup, on its way to an operand.
 shared float numbering[KNOWN_LAYOUT ? 1u : MATRIX * MATRIX];  // A matrix that counts from 0, row by row.
 shared uvec4 row_spans[ROWS];  // For each query: its span, and its row of the mask.
 
@@ -61,7 +57,21 @@ MatrixA as_operand(HalfSum weights) {
     return operand;
 }
 
-// A head that is no multiple of MATRIX wide is padded with zeros.
+// Reads one matrix of queries straight into the lanes. A head that is no multiple of MATRIX wide is padded with zeros.
+MatrixA known_queries(uint first_row, uint first_column) {
+    MatrixA queries_part;
+    EACH_PAIR(i) {
+        uvec2 place = known_place(i) + uvec2(first_row, first_column);
+        uint at = q_base + min(place.x, queries - 1u) * q_row_step + min(place.y, DIM - 2u);
+        uint bits = Q_TYPE == F16 ? AT_32(q, at / 2u) : packHalf2x16(vec2(load_float(q, Q_TYPE, at), load_float(q, Q_TYPE, at + 1u)));
+        f16vec2 pair = unpackFloat2x16(DIM % MATRIX == 0u || place.y < DIM ? bits : 0u);
+        queries_part[i] = pair.x;
+        queries_part[i + 1] = pair.y;
+    }
+    return queries_part;
+}
+
+// The same for all of a subgroup's queries and any layout, by way of shared memory.
 void load_queries(uint own_row) {
     const uint LOADS = (MATRIX * LINE + SUBGROUP - 1u) / SUBGROUP;
     uvec4 octets[STRIPS * K_STEPS * LOADS];
@@ -101,6 +111,15 @@ void stage_tile() {
     EACH(i, V_LOADS) {
         uint item = local_index() + i * THREADS;
         if (TILE * V_OCTETS % THREADS == 0u || item < TILE * V_OCTETS) tiles[TILE * K_PITCH + item / V_OCTETS * V_PITCH + item % V_OCTETS] = next_v[i];
+    }
+}
+
+// Adds the products of the queries and the staged keys over the i-th matrix of a head's elements to the scores.
+void add_products(uint i) {
+    EACH(j, KEY_STEPS) {
+        MatrixB keys_part;
+        coopMatLoad(keys_part, tiles, j * MATRIX * K_PITCH + i * LINE, K_PITCH, COLUMN_MAJOR);
+        EACH(s, STRIPS) scores[s * KEY_STEPS + j] = coopMatMulAdd(own_q[s * K_STEPS + i], keys_part, scores[s * KEY_STEPS + j]);
     }
 }
 
@@ -156,7 +175,8 @@ void follow_scores(uint s, float scale) {
     MatrixSum largest = scores[s * KEY_STEPS], top = tops[s], factors;
     [[unroll]] for (uint j = 1u; j < KEY_STEPS; j++) largest = larger_of(largest, scores[s * KEY_STEPS + j]);
     float lead = 0.0;
-    EACH_ELEMENT(i) lead = max(lead, fma(largest[i], scale, -top[TOP_OF(i)]));
+    if (KNOWN_LAYOUT) EACH_ELEMENT(i) largest[TOP_OF(i)] = max(largest[TOP_OF(i)], largest[i]);
+    EACH_ELEMENT(i) if (i == TOP_OF(i)) lead = max(lead, fma(largest[i], scale, -top[i]));
     scales[s] = scale;
     // Rescaling the sums is slow, so it is put off until a top is far behind.
     if (!subgroupAny(lead > RESCALE_MARGIN * LOG2_E)) return;
@@ -187,10 +207,31 @@ void add_values(uint j) {
     }
 }
 
+MatrixSum inverse_totals(MatrixSum total, MatrixSum top) {
+    EACH_ELEMENT(i) total[i] = i == TOP_OF(i) ? inverse_total(total[i], top[i] / LOG2_E, head) : total[TOP_OF(i)];
+    return total;
+}
+
+// Writes one matrix of results straight from the lanes.
+void store_known(MatrixSum results, uint first_row, uint first_column) {
+    EACH_PAIR(i) {
+        uvec2 place = known_place(i) + uvec2(first_row, first_column);
+        uint at = ((batch * queries + place.x) * HEADS + head) * (V_DIM / 2u) + place.y / 2u;
+        vec2 pair = vec2(results[i], results[i + 1]);
+        if (place.x >= queries || place.y >= V_DIM) continue;
+        if (Y_TYPE == F32) AT_32x2(y, at) = floatBitsToUint(pair);
+        else AT_32(y, at) = Y_TYPE == F16 ? packHalf2x16(pair) : bfloat_bits(pair.x) | bfloat_bits(pair.y) << 16;
+    }
+}
+
 void store_strip(uint s, uint own_row) {
     uint own = gl_SubgroupID * MATRIX * OUT_PITCH;
-    MatrixSum total = totals[s], inverses;
-    EACH_ELEMENT(i) inverses[i] = inverse_total(total[TOP_OF(i)]);
+    MatrixSum inverses = inverse_totals(totals[s], tops[s]);
+    if (KNOWN_LAYOUT) {
+#define STORE_KNOWN(i) store_known(sums[s * V_STEPS + (i)] * inverses, first_query + own_row + s * MATRIX, 8u * first_v_octet + (i) * MATRIX)
+        UP_TO_32(V_STEPS, STORE_KNOWN)
+        return;
+    }
     [[dont_unroll]] for (uint turn = 0u; turn < V_STEPS; turn++) {
         subgroupBarrier();
         EACH(i, V_STEPS) if (i == turn) coopMatStore(sums[s * V_STEPS + i] * inverses, tiles, own, OUT_PITCH, ROW_MAJOR);
@@ -217,7 +258,7 @@ void main() {
         uint query = min(first_query + line, queries - 1u), row = mask_row(batch, head, query, queries);
         Span span = span_of(row, query);
         row_spans[line] = uvec4(span.first, span.end, span.is_plain, row);
-        if (span.first < span.end) some = Span(min(some.first, span.first), max(some.end, span.end), true);
+        if (span.first < span.end && first_query + line < queries) some = Span(min(some.first, span.first), max(some.end, span.end), true);
         every = Span(max(every.first, span.first), min(every.end, span.end), every.is_plain && span.is_plain);
     }
     some = Span(subgroupMin(some.first), subgroupMax(some.end), true);
@@ -227,7 +268,9 @@ void main() {
     join_spans(some);
     uint begin = first_key, end = end_key;
     if (begin < end) fetch_tile(begin, end - 1u);
-    load_queries(own_row);
+#define LOAD_KNOWN(i) own_q[i] = known_queries(first_query + own_row + (i) / K_STEPS * MATRIX, (i) % K_STEPS * MATRIX)
+    if (KNOWN_LAYOUT) { UP_TO_32(STRIPS * K_STEPS, LOAD_KNOWN) }
+    else load_queries(own_row);
     EACH(i, STRIPS * V_STEPS) sums[i] = MatrixSum(0.0);
     EACH(s, STRIPS) {
         tops[s] = MatrixSum(LOWEST);
@@ -241,11 +284,7 @@ void main() {
         // Lavapipe needs the whole workgroup to reach a subgroup's barrier, so a tile is skipped only where none is.
         if (!KNOWN_LAYOUT || (start < some.end && start + TILE > some.first)) {
             EACH(i, STRIPS * KEY_STEPS) scores[i] = MatrixSum(0.0);
-            EACH(i, K_STEPS) EACH(j, KEY_STEPS) {
-                MatrixB keys_part;
-                coopMatLoad(keys_part, tiles, j * MATRIX * K_PITCH + i * LINE, K_PITCH, COLUMN_MAJOR);
-                EACH(s, STRIPS) scores[s * KEY_STEPS + j] = coopMatMulAdd(own_q[s * K_STEPS + i], keys_part, scores[s * KEY_STEPS + j]);
-            }
+            UP_TO_32(K_STEPS, add_products)
             bool is_plain = SOFTCAP == 0.0 && SCALE > 0.0 && (MASK_TYPE == NONE || every.is_plain);
 #define APPLY(change, i) scores[i] = change(scores[i], own_row + (i) / KEY_STEPS * MATRIX, start + (i) % KEY_STEPS * MATRIX)
 #define MASK(i) APPLY(with_mask, i)

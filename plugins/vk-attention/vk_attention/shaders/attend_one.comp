@@ -4,7 +4,7 @@
 
 layout(push_constant) uniform Params {
     VK_HEADER;
-    uint64_t q; uint64_t k; uint64_t v; uint64_t mask; uint64_t spans; uint64_t y;
+    uint64_t q; uint64_t k; uint64_t v; uint64_t logits; uint64_t spans; uint64_t y;
     uint64_t new_k; uint64_t new_v; uint64_t cosines; uint64_t sines; uint64_t gains; uint64_t slots;
     uint64_t scratch;  // If there are splits, a table of two addresses: their records, and the counters.
     uint keys; uint head_step;
@@ -64,7 +64,7 @@ void load_fresh(uint batch, uint first_head, uint target, bool writes) {
 vec4 unpack_quad(int type, uvec2 bits) { return vec4(unpack_pair(type, bits.x), unpack_pair(type, bits.y)); }
 
 // Adds the splits' records for one quad of one head. Four neighbouring lanes call it together.
-vec4 combine(uint64_t partials, uint first_record, uint head, uint quad, uint used, uint lane) {
+vec4 combine(uint64_t partials, uint first_record, uint first_head, uint head, uint quad, uint used, uint lane) {
     const uint EACH = (SPLITS + 3u) / 4u;
     vec4 sums[EACH];
     vec2 stats[EACH];
@@ -89,7 +89,7 @@ vec4 combine(uint64_t partials, uint first_record, uint head, uint quad, uint us
         sum += subgroupShuffleXor(sum, gap);
         total += subgroupShuffleXor(total, gap);
     }
-    return sum * inverse_total(total);
+    return sum * inverse_total(total, top, first_head + head);
 }
 
 // Attention for one query in each head, as in decoding.
@@ -193,17 +193,17 @@ void main() {
             sum += lane_sums[lane * OWN_HEADS * QUADS + t];
             head_total += lane_totals[lane][head];
         }
+        float head_top = head == 0u ? top.x : head == 1u ? top.y : head == 2u ? top.z : top.w;
         if (SPLITS == 1u || used == 1u) {
-            store_float4(y, Y_TYPE, first_quad + t, sum * inverse_total(head_total));
+            store_float4(y, Y_TYPE, first_quad + t, sum * inverse_total(head_total, head_top, first_head + head));
         } else {
-            float head_top = head == 0u ? top.x : head == 1u ? top.y : head == 2u ? top.z : top.w;
             PARTIAL4(partials, group_index() * RECORD + t) = sum;
             if (t % QUADS == 0u) PARTIAL4(partials, group_index() * RECORD + OWN_HEADS * QUADS + head) = vec4(head_top, head_total, 0.0, 0.0);
         }
     }
     if (SPLITS == 1u || used == 1u || !is_last_group(counters, unit, used)) return;
     for (uint item = t / 4u; item < OWN_HEADS * QUADS; item += THREADS / 4u) {
-        vec4 result = combine(partials, unit * SPLITS, item / QUADS, item % QUADS, used, t % 4u);
+        vec4 result = combine(partials, unit * SPLITS, first_head, item / QUADS, item % QUADS, used, t % 4u);
         if (t % 4u == 0u) store_float4(y, Y_TYPE, first_quad + item, result);
     }
 }

@@ -1,7 +1,7 @@
 // The parameters and helpers that attend.comp and attend_matrix.comp share.
 layout(push_constant) uniform Params {
     VK_HEADER;
-    uint64_t q; uint64_t k; uint64_t v; uint64_t mask; uint64_t spans; uint64_t y;
+    uint64_t q; uint64_t k; uint64_t v; uint64_t logits; uint64_t spans; uint64_t y;
     uint queries; uint keys;
     uint q_batch_step; uint q_head_step; uint q_row_step;
     uint k_batch_step; uint k_head_step; uint k_row_step;
@@ -11,6 +11,14 @@ layout(push_constant) uniform Params {
 CONSTANT uint V_DIM = 8;
 CONSTANT uint ROWS = 32;  // Each workgroup takes this many queries.
 CONSTANT uint TILE = 16;  // It works through the keys this many at a time.
+
+#define EACH(i, count) [[unroll]] for (uint i = 0u; i < (count); i++)
+// NVIDIA's compiler may decline to unroll a long loop, and then keeps the arrays that it indexes in memory.
+#define ONE_OF(i, count, step) if ((i) < (count)) { step((i) % (count)); }
+#define TWO_OF(i, count, step) ONE_OF(i, count, step) ONE_OF(i + 1u, count, step)
+#define EIGHT_OF(i, count, step) TWO_OF(i, count, step) TWO_OF(i + 2u, count, step) TWO_OF(i + 4u, count, step) TWO_OF(i + 6u, count, step)
+#define UP_TO_EIGHT(count, step) EIGHT_OF(0u, count, step)
+#define UP_TO_32(count, step) EIGHT_OF(0u, count, step) EIGHT_OF(8u, count, step) EIGHT_OF(16u, count, step) EIGHT_OF(24u, count, step)
 
 uint batch, head, first_query, q_base, k_base, v_base;
 shared uint first_key, end_key;
