@@ -34,3 +34,16 @@ class Outer(nn.Module):
 @pytest.mark.parametrize("module", [Outer(True), nn.Sequential(Delay(True)), nn.Sequential(Delay(False))])
 def test_assignments_in_a_submodule(module):
     assert_matches_eager(module, (torch.randn(3),), more_args=[(torch.randn(3),) for _ in range(4)])
+
+
+@pytest.mark.parametrize(("writes_buffer", "writes_input"), [(True, False), (False, True), (True, True)])
+def test_a_buffer_with_the_name_of_an_argument(writes_buffer, writes_input):
+    class Namesake(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("x", torch.ones(3))
+
+        def forward(self, x):
+            return (self.x.add_(x) if writes_buffer else self.x) * (x.mul_(2) if writes_input else x)
+
+    assert_matches_eager(Namesake(), (torch.randn(3),), more_args=[(torch.randn(3),)])

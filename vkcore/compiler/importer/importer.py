@@ -76,19 +76,22 @@ class Importer(Builder):
         super().__init__(traced.program.range_constraints)
         self.traced, self.exported = traced, traced.program
         self.stored = stored_tensors(traced.program)
-        self.targets: dict[str, Value] = {}  # what a write may name: a buffer's path, or an input's name
+        # What a write may name: a buffer's path, or an input's name. One name may be both.
+        self.buffers: dict[str, Value] = {}
+        self.inputs: dict[str, Value] = {}
         self.shared: dict[Any, Value] = {}  # so that tied weights become one constant
 
     def run(self) -> Signature:
         nodes = list(self.exported.graph.nodes)
         specs = self.exported.graph_signature
-        mutated = {spec.target for spec in specs.output_specs if spec.kind != OutputKind.USER_OUTPUT}
+        of_user = OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION
+        mutated = {spec.target for spec in specs.output_specs if spec.kind not in of_user}
         leaves = []
         for node, spec in inputs_of(self.exported):
             if spec.kind == InputKind.USER_INPUT:
                 leaves.append((self.user_input(node, spec), node.meta.get("val")))
             elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
-                self.imported[node] = self.targets[spec.target] = self.constant(spec.target, spec.target in mutated)
+                self.imported[node] = self.buffers[spec.target] = self.constant(spec.target, spec.target in mutated)
             elif spec.kind == InputKind.TOKEN:
                 self.imported[node] = None
             else:
@@ -102,7 +105,8 @@ class Importer(Builder):
             if spec.kind == OutputKind.USER_OUTPUT:
                 results.append(self.arg(item))
             elif spec.kind != OutputKind.TOKEN:
-                self.graph.updates[self.targets[spec.target]] = self.arg(item)
+                targets = self.inputs if spec.kind in of_user else self.buffers
+                self.graph.updates[targets[spec.target]] = self.arg(item)
         self.graph.outputs = [item for item in results if isinstance(item, Value)]
         return finish_signature(results)
 
@@ -110,7 +114,7 @@ class Importer(Builder):
         example = node.meta.get("val")
         item: Any
         if isinstance(example, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool):
-            item = self.targets[node.name] = self.value(example, node.name)
+            item = self.inputs[node.name] = self.value(example, node.name)
             self.graph.inputs.append(item)
         else:
             item = getattr(spec.arg, "value", example)
