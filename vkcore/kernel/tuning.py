@@ -200,8 +200,8 @@ class Attention:
     # The same for an unknown layout, which needs more registers.
     portable_shapes: tuple[AttentionShape, ...] = (
         AttentionShape(128, 4, 1, 32),
-        AttentionShape(256, 8, 1, 32, v_parts=2),
-        AttentionShape(256, 4, 1, 32, v_parts=2),
+        AttentionShape(256, 8, 1, 16, v_parts=2),
+        AttentionShape(256, 4, 1, 16, v_parts=2),
     )
     # The same for 8 x 8 matrices. Larger shapes take minutes to compile.
     small_matrix_shapes: tuple[AttentionShape, ...] = (
