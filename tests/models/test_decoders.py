@@ -150,6 +150,7 @@ def test_a_mixture_of_experts_loads_in_a_new_process(kind, fields, tmp_path):
     attributes = [set(vars(module)) for module in model.modules()]
     program = compile_decoder(model, context=CONTEXT, chunk=CHUNK, fallback=False)
     assert [set(vars(module)) for module in model.modules()] == attributes
+    assert program.report.ops["vk.cached_attention"] == LAYERS  # gpt-oss has attention sinks
     assert_decodes(program, model, TOLERANCES["fp32"])
     program.save(tmp_path / "model.vkp")
     script = "import sys, vkcore; vkcore.load('model.vkp'); sys.exit('torch' in sys.modules)"

@@ -229,6 +229,9 @@ for _queries, _make in ((1, real), (5, real), (5, half)):
     seed("vk.cached_attention", _q, _new, _new, *_mask, SCORING, *_cached, gives=(_q.dtype,) * 3)
     _normed = *_cached, real(2, 16), 1e-5
     seed("vk.cached_attention/normed", _q, _new, _new, *_mask, SCORING, *_normed, gives=(_q.dtype,) * 3)
+    _sinks = real(6, 1, 1)
+    seed("vk.attention/sinks", _q, _kv, _kv, *_mask, SCORING, _sinks, gives=(_q.dtype,))
+    seed("vk.cached_attention/sinks", _q, _new, _new, *_mask, SCORING, *_cached, _sinks, gives=(_q.dtype,) * 3)
 
 _table = real(16, source="constant")
 for _format, _levels in [
