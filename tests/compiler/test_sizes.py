@@ -47,6 +47,8 @@ SMALL_SIZES = {
     "sum of the rest": (lambda x: x[1:].sum(0), ALL),
     "at least one": (lambda x: x.sum(0) + max(x.shape[0], 1), FROM_1),
     "at most one": (lambda x: x.sum(0) + min(x.shape[0], 1), FROM_1),
+    "at most one row": (lambda x: x.sum(0) + min(8 * x.shape[0], 8), FROM_1),
+    "repeated and regrouped": (lambda x: x.repeat(4, 1).view(4, -1, x.shape[1]).sum(0), FROM_1),
     "at most two": (lambda x: x.sum(0) + min(x.shape[0], 2), ALL),
     "loop over two": (lambda x: x.sum(0) + len(range(min(x.shape[0], 2))), FROM_2),
     "test for none": (lambda x: x.sum(0) + (7 if x.shape[0] == 0 else 0), FROM_1),
