@@ -2,7 +2,9 @@
 
     python benchmarks/attention.py [--positions N]
 
-The operands stay on the GPU, and the time is the median of whole calls. One head is checked against eager PyTorch.
+The operands stay on the GPU, and the time is the median of whole calls, which include copies of the operands and the
+result. The kernel is also timed alone. One head is checked against eager PyTorch. Set VKCORE_HIDE_FEATURES to `layout`
+for the kernel that AMD's and Intel's matrix units get, or to `matrix` for the one without matrix units.
 """
 
 import argparse
@@ -14,6 +16,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import vkcore
+from vkcore.runtime.profiling import profile
 from vkcore.testing import assert_same, module_of
 
 HEADS = {40: 32, 64: 32, 80: 32, 128: 32, 256: 16}  # by head size
@@ -36,6 +39,8 @@ def measure(size: int, positions: int) -> str:
         result = model.on_device(*on_device).torch()
         assert_same(result[:, -1:].float(), module(*(x[:, -1:].float() for x in operands)), 5e-3)
         row = f"| {size} | {teraflop / seconds(lambda: model.on_device(*on_device)):.0f} | "
+        kernel = sum(item.microseconds for item in profile(model, on_device, {}) if item.shader.startswith("attend"))
+        row += f"{1e6 * teraflop / kernel:.0f} | "
     if torch.cuda.is_available():
         on_cuda = [x.cuda() for x in operands]
         module(*on_cuda)
@@ -47,7 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--positions", type=int, default=4096)
     positions = parser.parse_args().positions
-    print("| head size | vkcore | PyTorch on CUDA |\n|---|---|---|")
+    print("| head size | vkcore | its kernel | PyTorch on CUDA |\n|---|---|---|---|")
     for size in HEADS:
         print(measure(size, positions), flush=True)
 

@@ -30,3 +30,13 @@ def test_other_ranks_broadcasts_and_head_sizes():
 def test_dropout_falls_back_with_its_reason():
     program = vkcore.compile(module_of(lambda q, k, v: sdpa(q, k, v, dropout_p=0.5)), qkv(1, 1, 1, 2, 2, 8))
     assert "dropout" in str(program.report)
+
+
+def test_a_mask_with_one_entry_for_each_query_is_not_repeated_for_the_batch():
+    def model(q, k, v, seen):
+        mask = seen.expand(2, 3, 5, 7)
+        return sdpa(sdpa(q, k, v, mask), k, v, mask)
+
+    seen = torch.tensor([True, False, True, True, False])[:, None]
+    program = assert_matches_eager(model, (torch.randn(2, 3, 5, 8), *torch.randn(2, 2, 3, 7, 8).clone(), seen))
+    assert [node["mask"].shape for node in program.graph.find("vk.mask_spans")] == [(5, 7)]

@@ -39,16 +39,9 @@ def build_slots(call: Call, positions: Tensor, capacity: int) -> Tensor:
 
 
 def build_attention(
-    call: Call,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    spans: Tensor | None,
-    scoring: Any,
-    sinks: Tensor | None = None,
+    call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, spans: Tensor | None, scoring: Any, *sinks: Tensor
 ) -> None:
-    attend(call, q, k, v, mask, spans, Scoring(*scoring), call.output(order=_HEADS_LAST), sinks)
+    attend(call, q, k, v, mask, spans, Scoring(*scoring), call.output(order=_HEADS_LAST), *sinks)
 
 
 def attend(

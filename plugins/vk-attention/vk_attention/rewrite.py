@@ -15,6 +15,7 @@ def lower_attention(graph: Graph, context: PassContext) -> int:
     A factor on the query joins the scale of the scores.
     """
     spans: dict[Value, Value] = {}
+    widened: dict[Value, Value] = {}
     reshapes = context.ops_with(Trait.RESHAPE)
     count = 0
     for node in graph.find(SDPA, ATTENTION, WITH_SINKS):
@@ -32,6 +33,16 @@ def lower_attention(graph: Graph, context: PassContext) -> int:
         k, v = (shared_k, shared_v) if shared_k.shape[1] == shared_v.shape[1] else (k, v)
         while mask and (step := mask.made_by(_EXPAND)) and step.source.shape[-1:] == mask.shape[-1:]:
             mask = step.source
+        if mask and (step := mask.made_by(_EXPAND)) and isinstance(keys := mask.shape[-1], int):
+            # Each layer makes the mask dense, so it is repeated only along the keys.
+            source = step.source
+            if source not in widened:
+                size = (*[-1] * len(source.shape[:-1]), keys)
+                shape = (*source.shape[:-1], keys)
+                widened[source] = graph.add(
+                    _EXPAND, step.named | {"self": source, "size": size}, mask.like(shape=shape)
+                )
+            mask = widened[source]
         if mask and mask not in spans:
             spans[mask] = graph.add(SPANS, {"mask": mask}, Value("int32", (*mask.shape[:-1], 4), "spans"))
         count += node.op == SDPA
