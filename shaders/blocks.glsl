@@ -18,6 +18,13 @@ const bool HAS_TABLE = TABLE_TYPE != NONE;
 const bool TWO_RUNS = GROUP_SIZE == 16u || FACTOR_SIZE == 16u;  // Each half of a block has its own scale.
 const uint TERMS = HAS_OFFSETS ? 2u : 1u;
 
+// Narrow numbers are loaded with their sign, and the upper bits are then ignored. NVIDIA's driver makes an unsigned load
+// from a signed one and a mask, and that mask would wait for the load.
+layout(buffer_reference, buffer_reference_align = 1) readonly restrict buffer SignedByteRef { int8_t v; };
+layout(buffer_reference, buffer_reference_align = 2) readonly restrict buffer SignedShortRef { int16_t v; };
+#define LOW_8(base, i) uint(int(SignedByteRef((base) + uint64_t(i)).v))
+#define LOW_16(base, i) uint(int(SignedShortRef((base) + uint64_t(i) * 2ul).v))
+
 // A block as it was loaded. Nothing is computed from it yet, so that a kernel can load ahead without waiting.
 struct Block { uvec4 first; uvec4 rest; uvec4 floats; uint factors; };
 
@@ -33,14 +40,14 @@ Block fetch_block(uint row, uint block) {
 
     const uint WORDS = SIZE_OF(SCALE_KIND) * TERMS * (GROUP_SIZE == 16u ? 2u : 1u) / 4u;
     uint group = entry_of(block, GROUP_SIZE);
-    if (WORDS == 0u) raw.floats.x = READ_16(scales, row * (SCALE_BYTES / 2u) + group);
+    if (WORDS == 0u) raw.floats.x = LOW_16(scales, row * (SCALE_BYTES / 2u) + group);
     [[unroll]] for (uint i = 0u; i < 4u; i++)
         if (i < WORDS) raw.floats[i] = READ_32(scales, row * (SCALE_BYTES / 4u) + group * WORDS + i);
 
     const uint FACTORS = FACTOR_SIZE == 0u ? 0u : FACTOR_SIZE == 16u ? 2u * TERMS : TERMS;
     uint run = entry_of(block, FACTOR_SIZE);
-    if (FACTORS == 1u) raw.factors = READ_8(scales + GROUP_BYTES, row * SCALE_BYTES + run);
-    if (FACTORS == 2u) raw.factors = READ_16(scales + GROUP_BYTES, row * (SCALE_BYTES / 2u) + run);
+    if (FACTORS == 1u) raw.factors = LOW_8(scales + GROUP_BYTES, row * SCALE_BYTES + run);
+    if (FACTORS == 2u) raw.factors = LOW_16(scales + GROUP_BYTES, row * (SCALE_BYTES / 2u) + run);
     if (FACTORS == 4u) raw.factors = READ_32(scales + GROUP_BYTES, row * (SCALE_BYTES / 4u) + run);
     return raw;
 }

@@ -10,8 +10,9 @@ uvec4 fetch_a(uint batch, uint row, uint k) { return READ_32x4(x, row * (X_PITCH
 const uint RANGE = 1u << (BITS - 1u), CENTRE = HAS_OFFSETS ? RANGE : ZERO;
 
 // The bits of that power of two, for codes at the bottom and for those four bits up. In registers, they let one
-// instruction both mask and set.
-uvec2 powers = uvec2(vk_pinned((26u - BITS) * 0x4000400u), vk_pinned((22u - BITS) * 0x4000400u));
+// instruction both mask and set. The zero is one that no compiler can see, or it would make them constants again.
+uint unknown_zero = (vk_dispatch >> 31) * gl_SubgroupInvocationID;
+uvec2 powers = uvec2(vk_pinned((26u - BITS) * 0x4000400u + unknown_zero), vk_pinned((22u - BITS) * 0x4000400u + unknown_zero));
 
 // Converts two codes that lie `shift` bits up in each half of `bits`, with no integer cast. They become the mantissa
 // of a power of two, which is then subtracted.

@@ -135,14 +135,25 @@ class PackedMatvec:
     workgroups: tuple[int, ...] = (1024, 512, 256)
     occupancy: float = 0.9  # The device counts as full when this fraction of its compute units has work.
     resident_threads: int = 1024  # How many of these threads a compute unit runs at once.
-    lanes: int = 32  # How many lanes share a row of the matrix.
-    # With this many rows of the matrix for each compute unit, fewer lanes for each row still fill the device.
+    # The registers of a compute unit, the most that a thread should use, and those that it needs apart from weights.
+    registers: int = 65536
+    thread_registers: int = 128
+    other_registers: int = 34
+    other_float_registers: int = 50  # The same without integer dot products.
+    factor_registers: int = 3  # What a block needs beyond its codes and one scale, if it has offsets or factors.
+    lanes: int = 32  # At most this many lanes share a row of the matrix.
+    fewest_lanes: int = 8  # With fewer, a load would use only a part of each cache line.
+    # A matrix that fits the registers is loaded all at once. These are the blocks of a row that a lane
+    # takes by choice, and at most.
+    lane_blocks: int = 5
+    most_lane_blocks: int = 7
+    # With this many rows of the matrix for each compute unit, fewer lanes for each row still fill the device. They are
+    # then few enough that this fraction of their loads is of use.
     wide_rows_per_unit: int = 128
-    wide_paired_lanes: int = 16  # The lanes for a wide matrix whose rows are taken in pairs.
-    short_blocks: int = 32  # A row of fewer blocks than this would leave some of the usual lanes idle.
-    short_lanes: int = 8  # The lanes for a wide matrix with such short rows.
+    busy_lanes: float = 0.75
     unroll: int = 2  # How many loads a lane has in flight for each row, to hide the wait for memory.
-    short_unroll: int = 3  # The same where few lanes share a short row.
+    long_lane_blocks: int = 12
+    long_unroll: int = 3  # The same if a lane has `long_lane_blocks` blocks of a row or more, or exactly this many.
     crowded_unroll: int = 1  # The same for pairs of rows in the largest workgroup, which has no registers to spare.
     most_unrolled_bits: int = 6  # Wider codes need so many registers that they count as crowded there too.
     # A workgroup takes at most this many batches of rows for one copy of the input. It also bounds the loops.
@@ -164,6 +175,14 @@ class FewRows:
     subgroups_per_unit: tuple[int, ...] = (32, 24, 12)
     fewest_subgroups: int = 4
     most_subgroups: int = 16
+    # On a large matrix, teams of subgroups take different columns and share the input through shared memory.
+    teams: int = 4
+    members: int = 2
+    # Workgroups then split the depth until each compute unit has as many as it can hold. Like the two tuples
+    # above, those below have an entry for each count of rows.
+    resident_groups: tuple[int, ...] = (2, 2, 1)
+    most_splits: int = 8
+    fewest_steps: tuple[int, ...] = (8, 6, 4)  # It pays only if each workgroup is left with this many steps of depth.
 
 
 @dataclass(frozen=True)
@@ -173,10 +192,14 @@ class Attention:
     # For one query, the keys are split between workgroups, since the heads alone do not fill the device.
     most_splits: int = 16  # Beyond this, adding the partial results costs more than it saves.
     groups_per_unit: int = 2  # Splitting stops once each compute unit has this many workgroups.
+    crowded_groups_per_unit: int = 1  # The same for workgroups of `most_shared_heads`, which need more registers.
     # Heads with the same keys can share a workgroup and its loads, if each compute unit keeps this many workgroups.
     sharing_groups_per_unit: float = 1.5
     most_shared_heads: int = 4  # It cannot exceed 4, because the heads' scores are the components of a vec4.
-    passes: int = 2  # A workgroup loads this many batches of 64 keys at once, to hide the wait for memory.
+    # A workgroup loads this many batches of 64 keys at once, to hide the wait for memory. It loads one if a key has
+    # more bytes than below, or if the heads alone fill the device and so need registers for several workgroups.
+    passes: int = 2
+    passes_key_bytes: int = 512
     # A wider head than this needs more registers and shared memory. It gets one pass and short tiles.
     wide_head: int = 128
     # For many queries on matrix units of known layout. Of the shapes for the narrowest heads that will do, the first is

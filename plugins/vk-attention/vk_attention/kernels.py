@@ -178,19 +178,18 @@ def _packed_heads(call: Call, x: Tensor) -> tuple[Tensor, int]:
     return x, x.strides[0] * (x.shape[0] > 1)
 
 
-def _decode_shape(call: Call, batch: int, heads: int, group: int, dim: int, keys: int) -> tuple[int, int, int]:
+def _decode_shape(call: Call, batch: int, heads: int, group: int, key_bytes: int, keys: int) -> tuple[int, int, int]:
     """For a single query: the heads of a workgroup, the passes of a tile, and how many workgroups share the keys."""
     tuned, compute_units = call.features.tuning.attention, call.features.compute_units
     most = int(batch * heads * tuned.most_splits / (tuned.sharing_groups_per_unit * compute_units))
     most = min(most, tuned.most_shared_heads)
     own_heads = max(count for count in range(1, max(most, 1) + 1) if group % count == 0)
-    passes = tuned.passes if dim <= tuned.wide_head else 1
     units = batch * heads // own_heads
-    wanted = min(
-        -(-keys // (_KEYS_PER_PASS * passes)), tuned.groups_per_unit * compute_units // units, tuned.most_splits
-    )
-    # The splits are a power of two, so that a growing cache needs few pipelines. The shader adds them four at a time.
-    return own_heads, passes, 1 if wanted < 2 else max(4, 1 << (wanted.bit_length() - 1))
+    passes = tuned.passes if key_bytes <= tuned.passes_key_bytes and units <= compute_units else 1
+    resident = tuned.crowded_groups_per_unit if own_heads == tuned.most_shared_heads else tuned.groups_per_unit
+    wanted = min(-(-keys // (_KEYS_PER_PASS * passes)), resident * compute_units // units, tuned.most_splits)
+    # The splits are a power of two, so that a growing cache needs few pipelines.
+    return own_heads, passes, 1 << max(wanted.bit_length() - 1, 0)
 
 
 def _attend_one(
@@ -199,7 +198,7 @@ def _attend_one(
     batch, heads, _, dim = q.shape
     has_mask_per_head = mask and mask.rank > 2 and mask.shape[-3] > 1
     own_heads, passes, splits = _decode_shape(
-        call, batch, heads, 1 if has_mask_per_head else heads // k.shape[1], dim, k.shape[2]
+        call, batch, heads, 1 if has_mask_per_head else heads // k.shape[1], dim * k.itemsize, k.shape[2]
     )
     units = batch * heads // own_heads
     q, q_step = _packed_heads(call, q)
@@ -216,6 +215,7 @@ def _attend_one(
             "OWN_HEADS": own_heads,
             "PASSES": passes,
             "SPLITS": splits,
+            "UNITS": units if splits > 1 else 1,
             "HEAD_LANES": call.features.subgroup_size,
         },
         parts=parts,

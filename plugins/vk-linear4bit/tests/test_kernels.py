@@ -40,6 +40,18 @@ def test_up_to_two_matrices_of_rows(cols):
     )
 
 
+def test_a_few_rows_whose_depth_is_split_between_workgroups():
+    """The subgroups share the input through shared memory. The last split is short, and ends inside a step."""
+    depth = 16_480
+    check(
+        nn.Linear(depth, 133),
+        (torch.randn(5, depth),),
+        more_args=[(torch.randn(rows, depth),) for rows in (15, 31)],
+        dynamic_shapes=({0: Dim("rows", max=32)},),
+        precision="fp16",
+    )
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("rows", [1, 9])
 def test_narrow_graphs_and_strided_inputs(dtype, rows):

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from vk_linear4bit.matvec_shapes import MatvecShape, Product
 from vkcore.plugin import Call, Part, Shader, Tensor, WeightFormat
 
 MATVEC, MATVEC_DOT = (Shader(__file__, name) for name in ("matvec", "matvec_dot"))
@@ -10,14 +11,6 @@ BLOCK = 32  # The shaders read this many weights of a row at once.
 # The shared memory of the mat-vec shaders, in bytes: for a block of x as integers, for each sum over it, for a block
 # as floats, and for all else but a table.
 _INTEGER_BLOCK_BYTES, _RUN_BYTES, _FLOAT_BLOCK_BYTES, _OTHER_SHARED_BYTES = 64, 8, 128, 1536
-
-
-class MatvecShape(NamedTuple):
-    workgroup: int
-    lanes: int  # How many lanes share a row of the weight.
-    rows: int  # How many rows each lane works on at once.
-    unroll: int  # How many loads a lane has in flight for each row.
-    resident: int  # How many workgroups a compute unit runs at once.
 
 
 class Branch(NamedTuple):
@@ -29,32 +22,6 @@ class Branch(NamedTuple):
     total: Tensor | None  # Where to store the sum, if anything needs it.
 
 
-def _matvec_shape(call: Call, cols: int, blocks: int, paired: bool, bits: int) -> MatvecShape:
-    """How to share a weight of `cols` rows, each of `blocks` blocks, between threads. `tuning` explains the numbers."""
-    features, tuned, rows = call.features, call.features.tuning.packed_matvec, 2 if paired else 1
-    has_short_rows = blocks < tuned.short_blocks
-    if has_short_rows and cols >= tuned.wide_rows_per_unit * features.compute_units:
-        lanes = tuned.short_lanes
-    elif paired and cols >= tuned.occupancy * tuned.wide_rows_per_unit * features.compute_units:
-        lanes = tuned.wide_paired_lanes
-    else:
-        lanes = tuned.lanes
-    lanes = min(lanes, features.subgroup_size)
-    filling = (
-        size
-        for size in tuned.workgroups
-        if size <= features.max_workgroup and cols * lanes >= tuned.occupancy * features.compute_units * size * rows
-    )
-    workgroup = next(filling, min(tuned.workgroups))
-    if has_short_rows and lanes == tuned.short_lanes:
-        unroll = tuned.short_unroll
-    else:
-        unroll = tuned.crowded_unroll if paired and workgroup == tuned.resident_threads else tuned.unroll
-    if bits > tuned.most_unrolled_bits and workgroup == tuned.resident_threads:
-        unroll = tuned.crowded_unroll
-    return MatvecShape(workgroup, lanes, rows, min(unroll, -(-blocks // lanes)), tuned.resident_threads // workgroup)
-
-
 def _uses_dot(call: Call, x: Tensor, has_table: bool) -> bool:
     return (call.half or x.dtype == "float16") and call.features.integer_dot and not has_table
 
@@ -62,11 +29,13 @@ def _uses_dot(call: Call, x: Tensor, has_table: bool) -> bool:
 def _plan(call: Call, x: Tensor, cols: int, format: WeightFormat, has_table: bool) -> tuple[MatvecShape, int]:
     """The shape of the work, and how many blocks of x shared memory holds at once."""
     blocks, runs = x.shape[-1] // BLOCK, 2 if (format.factor_size or format.group_size) < BLOCK else 1
-    shape = _matvec_shape(call, cols, blocks, bool(call.epilogue and call.epilogue.paired), format.bits)
-    block_bytes = _INTEGER_BLOCK_BYTES + runs * _RUN_BYTES if _uses_dot(call, x, has_table) else _FLOAT_BLOCK_BYTES
+    paired, with_dot = bool(call.epilogue and call.epilogue.paired), _uses_dot(call, x, has_table)
+    shape = Product(call.features, math.prod(x.shape[:-1]), cols, blocks, format, paired, with_dot).shape()
+    block_bytes = _INTEGER_BLOCK_BYTES + runs * _RUN_BYTES if with_dot else _FLOAT_BLOCK_BYTES
+    room = (call.features.shared_bytes - _OTHER_SHARED_BYTES - 4 * (has_table << format.bits)) // block_bytes
+    shape = shape._replace(unroll=min(shape.unroll, room // shape.lanes))
     step = shape.lanes * shape.unroll
-    room = (call.features.shared_bytes - _OTHER_SHARED_BYTES - 4 * (has_table << format.bits)) // block_bytes // step
-    return shape, step * min(room, -(-blocks // step))
+    return shape, step * min(room // step, -(-blocks // step))
 
 
 def can_add_branch(call: Call, x: Tensor, cols: int, format: WeightFormat, has_table: bool) -> bool:
@@ -85,10 +54,11 @@ def multiply_rows(
     parts: list[Part],
     branch: Branch | None = None,
 ) -> None:
-    features, tuned = call.features, call.features.tuning.packed_matvec
+    tuned = call.features.tuning.packed_matvec
     rows, depth, blocks = math.prod(x.shape[:-1]), x.shape[-1], x.shape[-1] // BLOCK
     shape, staged = _plan(call, x, cols, format, has_table)
     residual: Tensor | None
+    gains: Tensor | None
     if branch:
         residual, gains, eps, total = branch
         has_norm = gains.shape[0] == 2
@@ -98,8 +68,8 @@ def multiply_rows(
     constants = {"LANES": shape.lanes, "ROWS": shape.rows, "UNROLL": shape.unroll, "STAGED": staged}
     constants |= {"STAGING_LOADS": tuned.input_loads_in_flight, "NORM": has_norm}
     batches = -(-cols // (shape.workgroup // shape.lanes * shape.rows))
-    turns = -(-rows * batches // (shape.resident * features.compute_units))
-    turns = max(min(turns, tuned.most_turns), 1) if staged >= blocks else 1
+    turns = shape.turns if staged >= blocks else 1
+    constants |= {"TAKES_TURNS": turns > 1, "ONE_TOKEN": rows == 1}
     call.dispatch(
         MATVEC_DOT if _uses_dot(call, x, has_table) else MATVEC,
         groups=rows * -(-batches // turns),

@@ -18,7 +18,8 @@ CONSTANT uint KEY_STEP = 8;
 CONSTANT uint Q_STEP = 0; CONSTANT uint NEW_K_STEP = 0; CONSTANT uint NEW_V_STEP = 0; CONSTANT uint TABLE_STEP = 0;
 CONSTANT uint OWN_HEADS = 1;  // A workgroup takes this many query heads, at most 4, which share one KV head's loads.
 CONSTANT uint PASSES = 2;  // A tile is PASSES * 64 keys.
-CONSTANT uint SPLITS = 1;  // At most this many workgroups share the keys. It is 1 or a multiple of 4.
+CONSTANT uint SPLITS = 1;  // At most this many workgroups share the keys.
+CONSTANT uint UNITS = 1;  // If there are splits, each has this many workgroups.
 
 const bool APPENDS = NEW_K_TYPE != NONE;
 const uint THREADS = 256u, TILE = PASSES * 64u, QUADS = DIM / 4u, OCTETS = DIM / 8u;
@@ -35,16 +36,24 @@ shared vec4 lane_totals[V_LANES];
 
 vec4 fresh_quad(uint line, uint quad) { return fresh[line * QUADS + quad]; }
 
+vec4 unpack_quad(int type, uvec2 bits) { return vec4(unpack_pair(type, bits.x), unpack_pair(type, bits.y)); }
+
 // Rounds own_quads as the cache does, and writes them to it if this is the workgroup to do so.
 void append_head(uint64_t cache, int type, uint target, bool writes) {
-    [[unroll]] for (uint i = 0u; i < 4u * OWN_QUADS; i++) own_quads[i / 4u][i % 4u] = round_to(type, own_quads[i / 4u][i % 4u]);
-    if (writes) store_head(cache, type, target);
+    [[unroll]] for (uint i = 0u; i < OWN_QUADS; i++) {
+        uint quad = i * SUBGROUP + gl_SubgroupInvocationID;
+        if (writes && quad < QUADS) store_quad(cache, type, target / 4u + quad, own_quads[i]);
+        if (type != F32) own_quads[i] = unpack_quad(type, pack_quad(type, own_quads[i]));
+    }
 }
 
 // Fills `fresh`. Each line is the work of one subgroup. `target` is where the new rows go in the caches.
 void load_fresh(uint batch, uint first_head, uint target, bool writes) {
     uint kv_head = first_head / GROUP, table_row = batch * TABLE_STEP;
-    for (uint line = gl_SubgroupID; line < OWN_HEADS + (APPENDS ? 2u : 0u); line += THREADS / SUBGROUP) {
+    const uint LINES = OWN_HEADS + (APPENDS ? 2u : 0u);
+    [[unroll]] for (uint first = 0u; first < LINES; first += THREADS / SUBGROUP) {
+        uint line = first + gl_SubgroupID;
+        if (line >= LINES) break;
         if (line < OWN_HEADS || !APPENDS) {
             load_head(q, Q_TYPE, batch * Q_STEP + (first_head + line) * DIM, QUERY, table_row);
         } else if (line == OWN_HEADS) {
@@ -60,8 +69,6 @@ void load_fresh(uint batch, uint first_head, uint target, bool writes) {
         }
     }
 }
-
-vec4 unpack_quad(int type, uvec2 bits) { return vec4(unpack_pair(type, bits.x), unpack_pair(type, bits.y)); }
 
 // Adds the splits' records for one quad of one head. Four neighbouring lanes call it together.
 vec4 combine(uint64_t partials, uint first_record, uint first_head, uint head, uint quad, uint used, uint lane) {
@@ -98,7 +105,8 @@ vec4 combine(uint64_t partials, uint first_record, uint first_head, uint head, u
 // are normalized and rotated, and row slots[0] of k and v is written first.
 // The number of workgroups is fixed, but only the keys that the mask lets through are read.
 void main() {
-    uint t = local_index(), split = group_index() % SPLITS, unit = group_index() / SPLITS;
+    // The splits that have keys start first.
+    uint t = local_index(), split = SPLITS > 1u ? group_index() / UNITS : 0u, unit = group_index() - split * UNITS;
     uint batch = unit / (HEADS / OWN_HEADS), first_head = unit % (HEADS / OWN_HEADS) * OWN_HEADS, kv_head = first_head / GROUP;
     uint row = mask_row(batch, first_head, 0u, 1u);
     Span span = span_of(row, 0u);
@@ -156,9 +164,10 @@ void main() {
         }
         [[unroll]] for (uint h = 0u; h < OWN_HEADS; h++)
             [[unroll]] for (uint gap = 4u; gap < SUBGROUP; gap *= 2u) tile_top[h] = max(tile_top[h], subgroupShuffleXor(tile_top[h], gap));
-        if (subgroupElect()) tops_of_subgroup[gl_SubgroupID] = tile_top;
+        if (gl_SubgroupInvocationID == 0u) tops_of_subgroup[gl_SubgroupID] = tile_top;
         barrier();
-        [[unroll]] for (uint i = 0u; i < THREADS / SUBGROUP; i++) tile_top = max(tile_top, tops_of_subgroup[i]);
+        [[unroll]] for (uint h = 0u; h < OWN_HEADS; h++)
+            [[unroll]] for (uint i = 0u; i < THREADS / SUBGROUP; i++) tile_top[h] = max(tile_top[h], tops_of_subgroup[i][h]);
         if (t % 4u == 0u) [[unroll]] for (uint pass = 0u; pass < PASSES; pass++) weights[pass * 64u + t / 4u] = exp(scores[pass] - tile_top);
         barrier();
 
@@ -189,21 +198,21 @@ void main() {
         uint head = t / QUADS;
         vec4 sum = vec4(0.0);
         float head_total = 0.0;
-        for (uint lane = 0u; lane < V_LANES; lane++) {
+        [[unroll]] for (uint lane = 0u; lane < V_LANES; lane++) {
             sum += lane_sums[lane * OWN_HEADS * QUADS + t];
             head_total += lane_totals[lane][head];
         }
         float head_top = head == 0u ? top.x : head == 1u ? top.y : head == 2u ? top.z : top.w;
         if (SPLITS == 1u || used == 1u) {
-            store_float4(y, Y_TYPE, first_quad + t, sum * inverse_total(head_total, head_top, first_head + head));
+            store_quad(y, Y_TYPE, first_quad + t, sum * inverse_total(head_total, head_top, first_head + head));
         } else {
-            PARTIAL4(partials, group_index() * RECORD + t) = sum;
-            if (t % QUADS == 0u) PARTIAL4(partials, group_index() * RECORD + OWN_HEADS * QUADS + head) = vec4(head_top, head_total, 0.0, 0.0);
+            PARTIAL4(partials, (unit * SPLITS + split) * RECORD + t) = sum;
+            if (t % QUADS == 0u) PARTIAL4(partials, (unit * SPLITS + split) * RECORD + OWN_HEADS * QUADS + head) = vec4(head_top, head_total, 0.0, 0.0);
         }
     }
     if (SPLITS == 1u || used == 1u || !is_last_group(counters, unit, used)) return;
     for (uint item = t / 4u; item < OWN_HEADS * QUADS; item += THREADS / 4u) {
         vec4 result = combine(partials, unit * SPLITS, first_head, item / QUADS, item % QUADS, used, t % 4u);
-        if (t % 4u == 0u) store_float4(y, Y_TYPE, first_quad + item, result);
+        if (t % 4u == 0u) store_quad(y, Y_TYPE, first_quad + item, result);
     }
 }

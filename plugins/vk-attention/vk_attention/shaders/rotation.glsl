@@ -60,11 +60,22 @@ void load_head(uint64_t x, int type, uint first, uint role, uint table_row) {
     [[unroll]] for (uint i = 0u; i < OWN_QUADS; i++) own_quads[i] *= safe_rsqrt(squares / float(DIM) + EPS);
 }
 
+uvec2 pack_quad(int type, vec4 x) {
+    if (type == F16) return uvec2(packHalf2x16(x.xy), packHalf2x16(x.zw));
+    return uvec2(bfloat_bits(x.x) | bfloat_bits(x.y) << 16, bfloat_bits(x.z) | bfloat_bits(x.w) << 16);
+}
+
+// As store_float4, but with the device's own conversion to halves where that rounds to nearest.
+void store_quad(uint64_t y, int type, uint quad, vec4 x) {
+    if (type == F32) store_float4(y, F32, quad, x);
+    else AT_32x2(y, quad) = pack_quad(type, x);
+}
+
 // Stores own_quads as the head that starts at y[first].
 void store_head(uint64_t y, int type, uint first) {
     [[unroll]] for (uint i = 0u; i < OWN_QUADS; i++) {
         uint at = 4u * (i * HEAD_LANES + gl_SubgroupInvocationID % HEAD_LANES);
-        if (DIM % 4u == 0u && at < DIM) store_float4(y, type, (first + at) / 4u, own_quads[i]);
+        if (DIM % 4u == 0u && at < DIM) store_quad(y, type, (first + at) / 4u, own_quads[i]);
         if (DIM % 4u != 0u) [[unroll]] for (uint j = 0u; j < 4u; j++) if (at + j < DIM) store_float(y, type, first + at + j, own_quads[i][j]);
     }
 }

@@ -20,4 +20,7 @@ CONSTANT uint ROWS = 1;  // Each lane works on this many rows at once.
 CONSTANT uint UNROLL = 1;  // A lane loads this many blocks of each row before it waits for one.
 CONSTANT uint STAGED = 4;  // Shared memory holds this many blocks of x. It is a multiple of LANES * UNROLL.
 CONSTANT uint STAGING_LOADS = 4;  // While copying x, a thread issues this many loads before it waits for one.
+// Knowing that `turns` or `tokens` is 1 shortens the code, and most of a small product's time goes to running it once.
+CONSTANT bool TAKES_TURNS = false;
+CONSTANT bool ONE_TOKEN = false;
 const uint PITCH = STAGED + 2u;  // The padding avoids bank conflicts in shared memory.
