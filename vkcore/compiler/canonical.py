@@ -94,6 +94,8 @@ def _unchanged_input(node: Node, reshapes: frozenset[str]) -> Value | None:
         source = node.source
     elif node.op in _IDENTITIES:
         source = node[_IDENTITIES[node.op]]
+    elif node.op == "aten.cat.default" and len(node["tensors"]) == 1:
+        source = node["tensors"][0]
     elif node.op == "aten.permute.default":
         order = node["dims"]
         source = node["self"] if [axis % len(order) for axis in order] == list(range(len(order))) else None

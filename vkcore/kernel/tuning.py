@@ -280,6 +280,16 @@ class Rows:
 
 
 @dataclass(frozen=True)
+class Recurrence:
+    """Kernels that carry a state from token to token. These numbers were reasoned for an H100, and not measured."""
+
+    workgroup: int = 128
+    # This many lanes share a channel's state. More lanes give more subgroups, and more shuffles for each token.
+    lanes: int = 8
+    convolved_rows: int = 8  # In a causal convolution of a prompt, a thread takes this many rows of one channel.
+
+
+@dataclass(frozen=True)
 class Tuning:
     """The numbers that may differ between devices."""
 
@@ -291,6 +301,7 @@ class Tuning:
     few_rows: FewRows = FewRows()
     attention: Attention = Attention()
     rows: Rows = Rows()
+    recurrence: Recurrence = Recurrence()
 
 
 # A software driver takes many seconds to compile a large tile, and gains little from it.

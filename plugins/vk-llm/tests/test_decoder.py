@@ -2,11 +2,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from vk_llm import stand_ins, step
 from vk_llm.abilities import Abilities
 from vk_llm.chunks import cut, usual_lengths
 from vk_llm.decoder import ContextFull, Decoder
 from vk_llm.export import compile_decoder
 from vk_llm.sampling import Sampling
+from vk_llm.states import READS_STATE
 
 import vkcore
 from vkcore.testing import assert_same
@@ -152,9 +154,29 @@ def test_the_smallest_sizes(llama, eager_greedy, context, chunk):
     assert tokens == eager_greedy(PROMPT[:context], 1)[0]
 
 
-def test_recurrent_state_is_refused():
+def test_recurrent_state_is_refused_without_a_plugin_for_it(monkeypatch):
+    monkeypatch.setattr(step, "installed", list)
     model = transformers.MambaForCausalLM(transformers.MambaConfig(vocab_size=16, hidden_size=8, num_hidden_layers=1))
     with pytest.raises(vkcore.VkcoreError, match="training mode"):
         compile_decoder(model, context=8)
-    with pytest.raises(vkcore.VkcoreError, match="not a plain KV cache"):
+    with pytest.raises(vkcore.VkcoreError, match="Install vk-recurrent" if READS_STATE else "Upgrade Transformers"):
         compile_decoder(model.eval(), context=8)
+
+
+def test_a_state_of_another_kind_is_refused():
+    model = transformers.RwkvForCausalLM(transformers.RwkvConfig(vocab_size=16, hidden_size=8, num_hidden_layers=2))
+    with pytest.raises(vkcore.VkcoreError, match="something other than keys and values"):
+        compile_decoder(model.eval(), context=8)
+
+
+@pytest.mark.skipif(not READS_STATE, reason="this Transformers is too old for models with state")
+def test_convolution_state_needs_no_plugin(monkeypatch):
+    monkeypatch.setattr(stand_ins, "installed", list)
+    sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "layer_types": ["conv", "full_attention"]}
+    model = transformers.Lfm2ForCausalLM(transformers.Lfm2Config(**sizes, **heads, initializer_range=0.3)).eval()
+    with vkcore.load(compile_decoder(model, context=CONTEXT)) as loaded, torch.no_grad():
+        decoder = Decoder(loaded, context=CONTEXT, prepare=False)
+        for start, end in [(0, 5), (5, 6), (6, 11), (0, 1), (1, 3), (2, 4)]:
+            list(decoder.generate(PROMPT[start:end], 1, position=start))
+            assert_same(torch.tensor(decoder.logits()), model(torch.tensor([PROMPT[:end]])).logits[0, -1])

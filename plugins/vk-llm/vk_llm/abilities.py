@@ -18,6 +18,7 @@ class Abilities:
     pads: bool  # whether a chunk may be padded, as `inputs.step_inputs` does it
     min_context: int
     max_context: int  # if this is above `min_context`, the context is chosen when the program is loaded
+    rewinds: bool = True  # False if it has a state that can only go on from its last token, or start over
 
     def as_metadata(self) -> dict[str, str]:
         return {_KEY: json.dumps(asdict(self))}
@@ -28,7 +29,7 @@ class Abilities:
         if _KEY not in metadata:
             return None
         with failing_as("The program's description of its decoder is damaged", "Compile the model again."):
-            stored = json.loads(metadata[_KEY])
+            stored = {"rewinds": True} | json.loads(metadata[_KEY])
             values = [stored[field.name] for field in fields(Abilities)]
             if not all(isinstance(value, int) for value in values) or stored["chunk"] < 1:
                 raise ValueError("its sizes are not positive integers")

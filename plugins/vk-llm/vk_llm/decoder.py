@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from vk_llm.abilities import Abilities
 from vk_llm.chunks import Chunk, cut, usual_lengths
 from vk_llm.errors import ContextFull
+from vk_llm.history import History, history_of
 from vk_llm.inputs import step_inputs
 from vk_llm.sampling import GREEDY, Sampling
 from vkcore import VkcoreError
@@ -34,6 +34,7 @@ class Decoder:
         self.model, self.context, self.chunk = model, context, chunk
         abilities = Abilities.read(model.metadata)
         self._pads = bool(abilities and abilities.pads)
+        self._history = history_of(model) if abilities and not abilities.rewinds else None
         longest = min(chunk, context)
         # Nobody checked that an older program gives the same logits for other cuts, so it takes chunks as they come.
         self._lengths = usual_lengths(min(longest, abilities.chunk)) if abilities else list(range(1, longest + 1))
@@ -59,6 +60,9 @@ class Decoder:
 
         The prompt goes after the first `position` tokens in the cache. Afterwards the cache also holds the prompt and
         every token that was yielded except the last.
+
+        A model with convolution or recurrent state cannot go back. Unless the prompt only adds to what that model has
+        read, the first `position` tokens are read again. `resume_at` tells which will happen.
         """
         prompt = np.asarray(prompt_ids)
         if prompt.ndim != 1 or not prompt.size or prompt.dtype.kind not in "iu":
@@ -67,15 +71,31 @@ class Decoder:
             raise VkcoreError(f"max_tokens and position cannot be negative; got {max_tokens} and {position}.")
         if position + prompt.size > self.context:
             raise ContextFull(f"The prompt takes {position + prompt.size} tokens, but the context is {self.context}.")
-        return self._tokens(prompt.astype(np.int64)[None], max_tokens, sampling, position)
+        if self._history is None:
+            return self._tokens(prompt.astype(np.int64)[None], max_tokens, sampling, position, History())
+        self._history.check(position)
+        return self._resumed(prompt.tolist(), max_tokens, sampling, position, self._history)
+
+    def resume_at(self, prompt_ids: Sequence[int], position: int) -> int:
+        """The position of the first token that `generate` would compute, if it were given this prompt and position."""
+        return position if self._history is None else self._history.resume_at(list(prompt_ids), position)
 
     def logits(self) -> np.ndarray:
         """The logits of the latest step. Once `generate` has ended, they are those its last token was drawn from."""
         return self.model.read_buffer("logits")
 
-    def _tokens(
-        self, prompt: np.ndarray, max_tokens: int, sampling: Sampling, position: int
+    def _resumed(
+        self, prompt: list[int], max_tokens: int, sampling: Sampling, position: int, history: History
     ) -> Generator[int, None, None]:
+        start = history.resume_at(prompt, position)
+        if max_tokens:
+            history.length, history.tokens = 0, history.tokens[:position] + prompt
+            yield from self._tokens(np.array([history.tokens[start:]], np.int64), max_tokens, sampling, start, history)
+
+    def _tokens(
+        self, prompt: np.ndarray, max_tokens: int, sampling: Sampling, position: int, history: History
+    ) -> Generator[int, None, None]:
+        """Adds the new tokens to `history`. Its length is 0 except at a yield, since anything else may be cut short."""
         if max_tokens == 0:
             return
         chunks = cut(prompt.size, self._lengths, self._pads)
@@ -84,18 +104,22 @@ class Decoder:
         queued = next(steps)
         try:
             while queued is not None:
+                history.length = 0
                 # The GPU starts on the next step while the host handles this one's token.
                 running, queued = queued, next(steps, None)
                 token = int(running.result())
                 if unwanted:
                     unwanted -= 1
                 else:
+                    history.tokens.append(token)
+                    history.length = len(history.tokens) - (queued is None)  # a queued step reads the new token
                     yield token
         finally:
             if queued is not None:
-                # Nobody asked for this step's token, so an error in it must not be reported by the next call.
-                with suppress(VkcoreError):
+                try:
                     queued.result()
+                except VkcoreError:  # Nobody asked for this step's token, so the next call must not report its error.
+                    history.length = 0
         if position + prompt.size + max_tokens - 1 > self.context:
             raise ContextFull(f"The context of {self.context} tokens is full.")
 

@@ -55,9 +55,12 @@ def compile_decoder(
     with _one_at_a_time:
         probe = Probe.of(model)
         texts = None if calibration is None else checked_texts(calibration, probe.vocabulary)
-        for verdict in guard.verdicts(model, context, max_context if context >= _EXAMPLE_LENGTH else None):
+        # Only a KV cache has a length to choose at load.
+        longest = max_context if context >= _EXAMPLE_LENGTH and probe.has_keys else None
+        for verdict in guard.verdicts(model, context, longest, must_check=probe.has_state):
             low = min(max(verdict.low, _EXAMPLE_LENGTH), context)
-            abilities = Abilities(min(chunk, verdict.high), verdict.convention.pads, low, verdict.high)
+            pads, rewinds = verdict.convention.pads, not probe.has_state
+            abilities = Abilities(min(chunk, verdict.high), pads, low, verdict.high, rewinds)
             try:
                 return _compile_step(Step(model, probe, context, verdict.convention), abilities, texts, options)
             except VkcoreError as error:

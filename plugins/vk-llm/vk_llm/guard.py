@@ -31,6 +31,7 @@ _PROMPTS = 3
 _PADDING = 3
 _ROUNDING = 1e-6
 _HALVINGS = 4
+_LEFTOVER = 5  # stands for the state of an earlier sequence, which a chunk at position 0 must ignore
 _DIFFERS = "its logits differ from those of Transformers when the text is fed in pieces"
 
 
@@ -43,14 +44,21 @@ class Verdict:
     high: int
 
 
-def verdicts(model: Any, context: int, longest: int | None = None) -> Iterator[Verdict]:
+def verdicts(model: Any, context: int, longest: int | None = None, must_check: bool = False) -> Iterator[Verdict]:
     """The conventions that are right at `context`, fastest first. Raises a VkcoreError if there is none.
 
     With `longest`, the other contexts up to that are examined too. Each convention then comes twice: first with as
     many of them as it is right for, and then with `context` alone.
+
+    A model that has no twin gets a warning, or is refused if `must_check` is set.
     """
     name = type(model).__name__
     trial = _trial_for(model, max(context, longest or 0))
+    if trial is None and must_check:
+        raise VkcoreError(
+            f"{name} is not supported: no small copy of it could be built from its config, and a model with "
+            "convolution or recurrent state must be checked on one. Choose another model."
+        )
     if trial is None:
         warnings.warn(
             f"No small copy of {name} could be built from its config, so its decoding was not checked. "
@@ -132,6 +140,8 @@ class _Trial:
     def _agrees(self, span: Span, convention: Convention, seed: int) -> bool:
         ids, expected = self._reference(span, seed)
         step = Step(self.twin, self.probe, span.twin_context, convention)
+        for state in step.states.buffers():
+            state.fill_(_LEFTOVER)
         count = ids.shape[1]
         ends = (5, 6, count - 3, count - 2, count)
         with exportable(self.twin), _as_if_exporting():

@@ -17,8 +17,8 @@ class LayerMemory(torch.nn.Module):
 
     def __init__(self, probed: Any, context: int) -> None:
         super().__init__()
-        self.register_buffer("key_cache", _zeros(probed.keys, context))
-        self.register_buffer("value_cache", _zeros(probed.values, context))
+        self.register_buffer("key_cache", _zeros(getattr(probed, "keys", None), context))
+        self.register_buffer("value_cache", _zeros(getattr(probed, "values", None), context))
 
 
 def _zeros(states: torch.Tensor | None, context: int) -> torch.Tensor | None:

@@ -1,4 +1,4 @@
-"""A loaded model that answers prompts. Tokens that a prompt shares with the one before are not computed again."""
+"""A loaded model that answers prompts. Where it can, it reuses the tokens that a prompt shares with the one before."""
 
 import time
 from collections.abc import Generator
@@ -31,6 +31,7 @@ class Session:
             kept += 1
         self._cached, self.summary = prompt[:kept], ""
         times, unwritten = [time.perf_counter()], prompt[kept:]
+        computed = len(prompt) - self.decoder.resume_at(prompt[kept:], kept)
         ending = " Stopped at --max-tokens."
         with closing(self.decoder.generate(prompt[kept:], self.max_tokens, self.sampling, kept)) as tokens:
             for token in tokens:
@@ -44,6 +45,6 @@ class Session:
         if len(times) > 1:
             rate = f", {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s" if len(times) > 2 else ""
             self.summary = (
-                f"Prompt: {len(prompt) - kept} tokens, {(len(prompt) - kept) / (times[1] - times[0]):.1f} tokens/s. "
+                f"Prompt: {computed} tokens, {computed / (times[1] - times[0]):.1f} tokens/s. "
                 f"Generated: {len(times) - 1} tokens{rate}.{ending}"
             )

@@ -1,15 +1,22 @@
-"""Stand-ins for two mechanisms that many Transformers models share, and that do not export as they are."""
+"""Stand-ins for mechanisms that many Transformers models share, and that do not export as they are.
+
+Plugins add more through the entry points `vk_llm.stand_ins`. Each is a function like `exportable`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache, partial
 from typing import Any
 from unittest.mock import patch
 
+import importlib_metadata
 import torch
 
+from vk_llm.errors import failing_as
+
+GROUP = "vk_llm.stand_ins"
 _FOLLOWS_LENGTH = ("dynamic", "longrope")
 
 
@@ -22,7 +29,18 @@ def exportable(model: Any) -> Iterator[None]:
                 stack.enter_context(patch.object(module, "forward", partial(_all_experts, module)))
             if (kind := getattr(module, "rope_type", None)) and hasattr(module, "config"):
                 stack.enter_context(patch.object(module, "rope_type", _with_fixed_rates(kind)))
+        for stand_ins in installed():
+            stack.enter_context(stand_ins(model))
         yield
+
+
+@cache
+def installed() -> list[Callable[[Any], AbstractContextManager[None]]]:
+    found = []
+    for entry in sorted(importlib_metadata.entry_points(group=GROUP), key=lambda entry: entry.name):
+        with failing_as(f"Cannot import the plugin {entry.name}", "Install it again."):
+            found.append(entry.load())
+    return found
 
 
 def _with_fixed_rates(kind: Any) -> Any:

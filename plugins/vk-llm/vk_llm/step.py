@@ -1,4 +1,4 @@
-"""The module that gets compiled: one call of a language model over a KV cache, and the choice of the next token."""
+"""The module that gets compiled: one call of a language model over its cache, and the choice of the next token."""
 
 from __future__ import annotations
 
@@ -9,16 +9,24 @@ from itertools import chain
 from typing import Any
 
 import torch
+import transformers
 from transformers import cache_utils
 
 from vk_llm.dry_run import dry_run, needs_dry_run
 from vk_llm.errors import failing_as
 from vk_llm.kv_cache import CacheLayer, LayerMemory
 from vk_llm.sampling import SETTINGS_SIZE
+from vk_llm.stand_ins import installed
+from vk_llm.states import READS_STATE, HybridLayer, StateLayer, StateMemory, states_in
 from vk_llm.torch_op import sample
 from vkcore import VkcoreError
 
 _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
+_STATE_LAYERS = (
+    cache_utils.LinearAttentionLayer,
+    cache_utils.LinearAttentionAndFullAttentionLayer,
+    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,15 @@ class Probe:
     vocabulary: int
     layers: list[Any]
 
+    @property
+    def has_keys(self) -> bool:
+        return any(getattr(layer, "keys", None) is not None for layer in self.layers)
+
+    @property
+    def has_state(self) -> bool:
+        """Whether the model has convolution or recurrent state."""
+        return any(states_in(layer, "conv") or states_in(layer, "recurrent") for layer in self.layers)
+
     @staticmethod
     def of(model: Any) -> Probe:
         name = type(model).__name__
@@ -56,13 +73,24 @@ class Probe:
             result = call(input_ids=torch.zeros((1, 1), dtype=torch.int64), use_cache=True)
             vocabulary = result.logits.shape[-1]
         cache = next((item for item in result.values() if isinstance(item, cache_utils.Cache)), None)
-        layers = list(getattr(cache, "layers", []))
-        is_plain = [type(layer) in _PLAIN_LAYERS or type(layer).__name__ == "DummyLayer" for layer in layers]
-        if not (all(is_plain) and any(layer.keys is not None for layer in layers)):
+        probe = Probe(vocabulary, list(getattr(cache, "layers", [])))
+        probe._check(name)
+        return probe
+
+    def _check(self, name: str) -> None:
+        kinds = {type(layer) for layer in self.layers if type(layer).__name__ != "DummyLayer"}
+        if kinds - {*_PLAIN_LAYERS, *_STATE_LAYERS} or not (self.has_keys or self.has_state):
             raise VkcoreError(
-                f"{name} is not supported: its state is not a plain KV cache. Choose a transformer decoder."
+                f"{name} is not supported: its cache holds something other than keys and values, convolution state "
+                "and recurrent state. Choose another model."
             )
-        return Probe(vocabulary, layers)
+        if kinds - {*_PLAIN_LAYERS} and not READS_STATE:
+            raise VkcoreError(
+                f"{name} has convolution or recurrent state, which cannot be compiled with Transformers "
+                f"{transformers.__version__}. Upgrade Transformers to 5.27 or later."
+            )
+        if any(states_in(layer, "recurrent") for layer in self.layers) and not installed():
+            raise VkcoreError(f"{name} has recurrent state, which needs a plugin. Install vk-recurrent.")
 
 
 class Step(torch.nn.Module):
@@ -76,6 +104,8 @@ class Step(torch.nn.Module):
         self.model, self.convention = model, convention
         self.accepted = frozenset(inspect.signature(model.forward).parameters)
         self.layers: Any = torch.nn.ModuleList(LayerMemory(layer, context) for layer in probe.layers)
+        self.states: Any = torch.nn.ModuleList(map(StateMemory, probe.layers))
+        self.context = context
         self.register_buffer("token", torch.zeros((), dtype=torch.int64))
         self.register_buffer("logits", torch.zeros(probe.vocabulary, dtype=torch.float32))
 
@@ -99,7 +129,7 @@ class Step(torch.nn.Module):
 
     def _placement(self, rows: int, offsets: torch.Tensor) -> dict[str, Any]:
         """The model's arguments that hold the cache and say where the new rows go."""
-        context = next(self.layers.buffers()).shape[2]
+        context = next((cache.shape[2] for cache in self.layers.buffers()), self.context)
         positions = torch.arange(rows) + offsets
         arguments: dict[str, Any] = {}
         seen: Any = offsets
@@ -110,5 +140,11 @@ class Step(torch.nn.Module):
             seen, shown = context - rows, shown.clamp(min=0)
         if self.convention.gives_positions and "position_ids" in self.accepted:
             arguments["position_ids"] = positions[None]
-        layers = [CacheLayer(memory, context, positions, seen, shown) for memory in self.layers]
+        layers: list[Any] = []
+        for memory, states in zip(self.layers, self.states, strict=True):
+            layer: Any = CacheLayer(memory, context, positions, seen, shown)
+            if states.count:
+                state_layer = StateLayer(states, positions, seen)
+                layer = state_layer if memory.key_cache is None else HybridLayer(layer, state_layer)
+            layers.append(layer)
         return arguments | {"cache" if "cache" in self.accepted else "past_key_values": cache_utils.Cache(layers)}

@@ -25,6 +25,12 @@ _LENGTH = re.compile(
 _INNER_WIDTH = re.compile(r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|d_ff$|^dff$|_lora_rank$")
 _HEADS = re.compile(r"(^|_)(attention_heads|n_heads?|num_heads)$")
 _KV_HEADS = re.compile(r"(key_value_heads|kv_heads|kv_n_heads)$")
+# Those of layers with recurrent state: the delta rule, Mamba, and Mamba-2.
+_SCAN_WIDTH = re.compile(r"^linear_\w*head_dim$|d_state$|state_size$|d_ssm$|(dt|time_step)_rank$|^(mamba_)?chunk_size$")
+_DELTA_HEADS = re.compile(r"^linear_num_(key|value)_heads$")
+_SCAN_HEADS = re.compile(r"^(mamba_n_heads|mamba_num_heads|n_mamba_heads)$")
+_SCAN_HEAD_SIZE = re.compile(r"^mamba_(d_head|head_?dim)$")
+_SCAN_GROUPS = re.compile(r"^(mamba_)?n_?groups$")
 _NARROW = 16
 _MAX_WEIGHTS = 1 << 27
 _SHORTEST, _SPACING = 16, 8
@@ -104,13 +110,40 @@ def _shrink(config: Any, heads: int | None, is_narrow: bool) -> None:
     for table, name, token in _fields(config, re.compile("_token_(id|index)$")):
         table[name] = min(token, SPECIAL_TOKENS - 1)
     text = config.get_text_config(decoder=True)
-    if heads and (present := text.num_attention_heads) > heads:
+    if heads and (present := getattr(text, "num_attention_heads", 0)) > heads:
         width = text.hidden_size
         for table, name, count in _fields(text, _HEADS):
             table[name] = max(count * heads // present, 1)
         for table, name, count in _fields(text, _KV_HEADS):
             table[name] = heads if count == present else 1
         text.hidden_size = width // present * heads
+        for table, name, size in _fields(text, re.compile("^attention_hidden_size$")):
+            table[name] = size // present * heads
+    if heads:
+        _shrink_scans(text, heads)
+
+
+def _shrink_scans(text: Any, heads: int) -> None:
+    """Leaves `heads` heads of keys or groups at most, and keeps it so that several heads share each."""
+    for table, name, width in _fields(text, _SCAN_WIDTH):
+        table[name] = _narrowed(width)
+    if counts := _fields(text, _DELTA_HEADS):
+        fewest = min(count for _, _, count in counts)
+        for table, name, count in counts:
+            table[name] = count // fewest * heads
+    scan_heads, head_sizes = _fields(text, _SCAN_HEADS), _fields(text, _SCAN_HEAD_SIZE)
+    if not hasattr(text, "num_attention_heads"):  # then any heads are those of a scan
+        text.hidden_size = _NARROW * heads
+        scan_heads, head_sizes = _fields(text, _HEADS), _fields(text, re.compile("^head_dim$"))
+    if scan_heads and head_sizes:
+        expansion = getattr(text, "mamba_expand", None) or getattr(text, "expand", 1)
+        channels = getattr(text, "mamba_d_ssm", None) or int(expansion * text.hidden_size)
+        for table, name, _ in scan_heads:
+            table[name] = 2 * heads
+        for table, name, _ in head_sizes:
+            table[name] = channels // (2 * heads)
+        for table, name, count in _fields(text, _SCAN_GROUPS):
+            table[name] = heads if count > 1 else 1
 
 
 def _narrowed(width: Any) -> Any:
@@ -129,8 +162,12 @@ def _build(kind: type, config: Any, check_size: bool) -> Any:
         torch.default_generator.manual_seed(0)
         twin = kind(config).float().eval()
         # Freshly initialised weights are so small that attention is almost uniform, which would hide wrong positions.
-        for weight in twin.parameters():
-            if weight.ndim > 1:
+        for name, weight in twin.named_parameters():
+            if name.endswith("A_log"):  # A state that decayed within a token or two would hide its own loss.
+                weight.normal_(mean=-2, std=0.5)
+            elif name.endswith(("dt_bias", "dt_proj.bias")):  # So would one that took in next to nothing.
+                weight.normal_(std=0.5)
+            elif weight.ndim > 1:
                 weight.normal_(std=max(weight.shape[-2:]) ** -0.5)
             elif weight.any():
                 weight.mul_(1 + 0.1 * torch.randn_like(weight))

@@ -1,0 +1,94 @@
+"""Convolution and recurrent state: buffers of a fixed size, and the cache layers through which models use them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from transformers import cache_utils
+
+from vk_llm.kv_cache import CacheLayer
+
+__all__ = ["Origin", "origin_of"]
+# Whether models ask the cache for their state. Those of older versions of Transformers reach into its layers.
+READS_STATE = hasattr(cache_utils.Cache, "get_recurrent_state")
+_ORIGIN = "vk_llm_origin"
+
+
+class Origin(NamedTuple):
+    """Where a state that the cache gave out is kept. A kernel that takes these can update the state in place."""
+
+    buffer: torch.Tensor  # It holds leftovers of another sequence if the chunk starts at position 0.
+    positions: torch.Tensor  # [1, rows]. A padded chunk repeats its first position, as `inputs.step_inputs` describes.
+
+
+def origin_of(state: torch.Tensor | None) -> Origin | None:
+    """Returns None unless `state` is a tensor exactly as the cache of a decoder's step gave it out."""
+    return getattr(state, _ORIGIN, None)
+
+
+def states_in(layer: Any, kind: str) -> dict[int, torch.Tensor]:
+    """The "conv" or "recurrent" states that a layer of Transformers' own cache holds, by their index."""
+    return {index: state for index, state in getattr(layer, f"{kind}_states", {}).items() if state is not None}
+
+
+class StateMemory(torch.nn.Module):
+    """One layer's states, as buffers named `conv_0`, `recurrent_0` and so on. `probed` is as for `LayerMemory`."""
+
+    def __init__(self, probed: Any) -> None:
+        super().__init__()
+        self.count = getattr(probed, "number_of_states", 0)
+        for kind in ("conv", "recurrent"):
+            for index, state in states_in(probed, kind).items():
+                dtype = torch.float32 if state.is_floating_point() else state.dtype
+                self.register_buffer(f"{kind}_{index}", torch.zeros(state.shape, dtype=dtype))
+
+
+class StateLayer(cache_utils.LinearAttentionCacheLayerMixin):
+    """Always shows the model an earlier state, which is zeros at position 0. `seen` is as for `CacheLayer`."""
+
+    is_compileable = True
+
+    def __init__(self, memory: StateMemory, positions: torch.Tensor, seen: Any) -> None:
+        self.memory, self.positions, self.seen, self.number_of_states = memory, positions, seen, memory.count
+        self.has_previous_state = dict.fromkeys(range(memory.count), True)
+        # Otherwise a model would change the convolution's state in place for a single token, and it has only a copy.
+        self.record_past = True
+        self.conv_states = {index: self._shown(f"conv_{index}") for index in range(memory.count)}
+        self.recurrent_states = {index: self._shown(f"recurrent_{index}") for index in range(memory.count)}
+
+    def _shown(self, name: str) -> Any:
+        if (buffer := getattr(self.memory, name, None)) is None:
+            return None
+        state = buffer.masked_fill(self.positions[0] == 0, 0)
+        setattr(state, _ORIGIN, Origin(buffer, self.positions[None]))
+        return state
+
+    def lazy_initialization(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def update_conv_state(self, inputs: torch.Tensor, state_idx: int = 0, **_: Any) -> torch.Tensor:
+        """Returns the earlier inputs followed by the new ones, and keeps the last of them."""
+        earlier = self.conv_states[state_idx]
+        joined = torch.cat([earlier, inputs], dim=-1)
+        self.conv_states[state_idx] = latest = joined[..., -earlier.shape[-1] :]
+        getattr(self.memory, f"conv_{state_idx}").copy_(latest)
+        return joined
+
+    def update_recurrent_state(self, state: torch.Tensor, state_idx: int = 0, **_: Any) -> torch.Tensor:
+        self.recurrent_states[state_idx] = state
+        getattr(self.memory, f"recurrent_{state_idx}").copy_(state)
+        return state
+
+    def increase_count(self, state_idx: int) -> None:
+        pass
+
+    def get_seq_length(self) -> Any:
+        return self.seen
+
+
+class HybridLayer(CacheLayer, StateLayer):
+    """A layer that has states beside its keys and values."""
+
+    def __init__(self, attention: CacheLayer, states: StateLayer) -> None:
+        self.__dict__.update(vars(states) | vars(attention))
