@@ -36,6 +36,7 @@ import vkcore
 from vkcore.runtime.profiling import profile
 
 TOLERANCE = 0.02  # of the largest logit
+WARM_SECONDS = 0.4  # A card that has been idle needs some time to raise its clocks.
 ALL_ROWS = (
     "smollm2-135m",
     "llama-3.2-1b:Q4_0:decode,prefill,deep,long,lengths",
@@ -85,7 +86,9 @@ def time_work(decoder: Decoder, work: Work, vocab: int, repeats: Repeats) -> Row
         tokens = list(decoder.generate(ids[work.depth :], work.new or 1, position=work.depth))
         return (work.prompt + work.new) / (time.perf_counter() - start), tokens
 
-    for _ in range(1 if work.prompt > CONTEXT else 2):
+    run()
+    warm = time.perf_counter() + (0 if work.prompt > CONTEXT else WARM_SECONDS)
+    while time.perf_counter() < warm:
         run()
     recordings = decoder.model.stats["recordings"]
     results = [[run() for _ in range(repeats.runs)] for _ in range(repeats.rounds)]
