@@ -19,6 +19,8 @@ class Shape(NamedTuple):
     vocab: int
     tied: bool = True
     window: int | None = None  # of the layers that see only recent tokens
+    experts: int = 0  # If there are any, `hidden` is the width of each.
+    used_experts: int = 0
 
     def is_head(self, parameter: str) -> bool:
         return ("embed_tokens" if self.tied else "lm_head") in parameter
@@ -31,11 +33,15 @@ SHAPES = {
     "qwen3-0.6b": Shape("qwen3", 1024, 3072, 28, 16, 8, 128, 151936),
     "qwen3-4b": Shape("qwen3", 2560, 9728, 36, 32, 8, 128, 151936),
     "gemma-3-1b": Shape("gemma3_text", 1152, 6912, 26, 4, 1, 256, 262144, window=512),
+    "qwen3-30b-a3b": Shape("qwen3_moe", 2048, 768, 48, 32, 4, 128, 151936, tied=False, experts=128, used_experts=8),
     # These are for trying the scripts on a software driver.
     "tiny": Shape("llama", 256, 512, 2, 4, 2, 64, 1024),
     "tiny-qwen": Shape("qwen3", 128, 256, 2, 4, 2, 64, 1024, tied=False),
     "tiny-gemma": Shape("gemma3_text", 128, 256, 6, 2, 1, 32, 1024, window=32),
+    "tiny-moe": Shape("qwen3_moe", 128, 64, 2, 4, 2, 32, 1024, tied=False, experts=8, used_experts=2),
 }
+# The large mixture with fewer layers, which takes less time and memory to prepare.
+SHAPES |= {f"qwen3-30b-a3b-{count}layers": SHAPES["qwen3-30b-a3b"]._replace(layers=count) for count in (4, 12, 24)}
 POSITIONS, EPS = 65536, 1e-5
 # Every matrix is made of rows picked from a pool of this many, so that even the largest shape is quick to make.
 POOL_ROWS = 1021
@@ -49,6 +55,20 @@ def generator(name: str) -> np.random.Generator:
 
 def picked_rows(name: str, count: int) -> np.ndarray:
     return generator(name).integers(POOL_ROWS, size=count)
+
+
+def stack_rows(name: str, shape: tuple[int, ...]) -> np.ndarray:
+    """The rows of the pool for each expert of a stack."""
+    return picked_rows(name, shape[0] * shape[1]).reshape(shape[:2])
+
+
+def is_router(name: str) -> bool:
+    """A router stays float, and each of its rows differs, so that no two experts have the same score."""
+    return name.endswith(".mlp.gate.weight")
+
+
+def router_weight(name: str, shape: tuple[int, ...]) -> np.ndarray:
+    return generator(name).standard_normal(tuple(shape), np.float32) * np.float32(shape[1] ** -0.5)
 
 
 def gains(name: str, width: int) -> np.ndarray:
@@ -73,6 +93,9 @@ def empty_model(shape: Shape) -> Any:
     from transformers.initialization import no_init_weights
 
     extras = {"sliding_window": shape.window, "query_pre_attn_scalar": shape.head_size} if shape.window else {}
+    if shape.experts:
+        extras |= {"num_experts": shape.experts, "num_experts_per_tok": shape.used_experts, "norm_topk_prob": True}
+        extras |= {"moe_intermediate_size": shape.hidden}
     config = AutoConfig.for_model(
         shape.model_type,
         hidden_size=shape.dim,
@@ -99,13 +122,31 @@ def cache_argument(model: Any) -> str:
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
+class _LazyStack:
+    """Makes an expert's matrix when it is asked for. All of them together would not fit any card as floats."""
+
+    def __init__(self, pool: Any, rows: np.ndarray) -> None:
+        self._pool, self._rows = pool, rows
+
+    def __getitem__(self, expert: Any) -> Any:
+        return self._pool[self._rows[int(expert)]]
+
+
 def float_model(shape: Shape, pool: Callable[[str, int], Any]) -> Any:
     """`pool(name, cols)` gives the tensor that a matrix picks its rows from."""
     import torch
 
     model = empty_model(shape)
-    for name, weight in model.named_parameters():
-        if weight.ndim == 2:
+    if shape.experts:
+        model.set_experts_implementation("eager")
+    for name, weight in list(model.named_parameters()):
+        if weight.ndim == 3:
+            path, _, attribute = name.rpartition(".")
+            delattr(module := model.get_submodule(path), attribute)
+            setattr(module, attribute, _LazyStack(pool(name, weight.shape[2]), stack_rows(name, weight.shape)))
+        elif is_router(name):
+            weight.data = torch.from_numpy(router_weight(name, weight.shape))
+        elif weight.ndim == 2:
             rows = pool(name, weight.shape[1])
             weight.data = rows[torch.from_numpy(picked_rows(name, len(weight))).to(rows.device)]
         else:

@@ -5,12 +5,26 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from decoder_shapes import EPS, POOL_ROWS, POSITIONS, SPREAD, Shape, empty_model, gains, generator, picked_rows
+from decoder_shapes import (
+    EPS,
+    POOL_ROWS,
+    POSITIONS,
+    SPREAD,
+    Shape,
+    empty_model,
+    gains,
+    generator,
+    is_router,
+    picked_rows,
+    router_weight,
+    stack_rows,
+)
 
 KINDS = ("Q4_0", "Q4_K_M", "Q8_0")
 # For each type: where a block's float16 factors lie, and their sizes, which give random blocks a spread of about 1.
 _FACTORS = {"Q4_0": {0: 1 / 4.6}, "Q8_0": {0: 1 / 74}, "Q4_K": {0: 1 / 257, 2: 7.5 / 257}, "Q6_K": {208: 1 / 1370}}
 _ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen3": gguf.MODEL_ARCH.QWEN3, "gemma3_text": gguf.MODEL_ARCH.GEMMA3}
+_ARCHITECTURES["qwen3_moe"] = gguf.MODEL_ARCH.QWEN3MOE
 
 
 def fits(shape: Shape, kind: str) -> bool:
@@ -22,7 +36,7 @@ def type_of(shape: Shape, kind: str, name: str) -> str:
     """Q4_K_M mixes types as llama-quantize does. In the other kinds every matrix has the one type, the head too."""
     if kind != "Q4_K_M":
         return kind
-    if ".v_proj." in name or ".down_proj." in name:
+    if ".v_proj." in name or ".down_proj" in name:
         layer, eighth = int(name.split(".")[2]), shape.layers // 8
         gets_more = layer < eighth or layer >= 7 * shape.layers // 8 or (layer - eighth) % 3 == 2
     else:
@@ -47,6 +61,14 @@ def widened_pool(stored: str, cols: int) -> np.ndarray:
     return gguf.quants.dequantize(stored_pool(stored, cols), gguf.GGMLQuantizationType[stored])
 
 
+def _add_experts(out: gguf.GGUFWriter, name: str, shape: tuple[int, ...], stored: str) -> None:
+    """The file has a tensor for each half of `gate_up_proj`."""
+    layer, parts = name.split(".")[2], name.split(".")[-1].split("_")[:-1]
+    for part, rows in zip(parts, np.split(stack_rows(name, shape), len(parts), 1), strict=True):
+        blocks = np.ascontiguousarray(stored_pool(stored, shape[2])[rows])
+        out.add_tensor(f"blk.{layer}.ffn_{part}_exps.weight", blocks, raw_dtype=gguf.GGMLQuantizationType[stored])
+
+
 def write_model(shape: Shape, kind: str, path: Path) -> None:
     architecture, model = _ARCHITECTURES[shape.model_type], empty_model(shape)
     out = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
@@ -66,11 +88,20 @@ def write_model(shape: Shape, kind: str, path: Path) -> None:
     out.add_tokenizer_model("none")
     if shape.window:
         out.add_sliding_window(shape.window)
+    if shape.experts:
+        out.add_expert_count(shape.experts)
+        out.add_expert_used_count(shape.used_experts)
+        out.add_expert_feed_forward_length(shape.hidden)
     names = gguf.TensorNameMap(architecture, shape.layers)
     for name, weight in model.named_parameters():
         stored_name = names.get_name(name, try_suffixes=[".weight"])
-        if weight.ndim == 1:
-            out.add_tensor(stored_name, gains(name, len(weight)))
+        if weight.ndim == 3:
+            _add_experts(out, name, tuple(weight.shape), type_of(shape, kind, name))
+            continue
+        if weight.ndim == 1 or is_router(name):
+            out.add_tensor(
+                stored_name, router_weight(name, weight.shape) if is_router(name) else gains(name, len(weight))
+            )
             continue
         stored, rows = type_of(shape, kind, name), picked_rows(name, len(weight))
         if shape.model_type == "llama" and (".q_proj." in name or ".k_proj." in name):

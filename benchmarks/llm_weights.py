@@ -8,7 +8,18 @@ from typing import Any
 
 import gguf_files
 import numpy as np
-from decoder_shapes import Shape, cache_argument, empty_model, float_model, float_pool, norm_weight, picked_rows
+from decoder_shapes import (
+    Shape,
+    cache_argument,
+    empty_model,
+    float_model,
+    float_pool,
+    is_router,
+    norm_weight,
+    picked_rows,
+    router_weight,
+    stack_rows,
+)
 
 from vkcore.plugin import PackedWeight, set_packed_weight
 
@@ -26,7 +37,9 @@ def _own_pool(cols: int, is_head: bool) -> PackedWeight:
 
 
 def quantized_model(shape: Shape, kind: str, gguf_path: Path) -> Any:
+    import torch
     from vk_gguf import load_model
+    from vk_llm.skeleton import set_packed_view
 
     if kind != OWN:
         return load_model(gguf_path)
@@ -34,6 +47,14 @@ def quantized_model(shape: Shape, kind: str, gguf_path: Path) -> Any:
     for name, weight in list(model.named_parameters()):
         if weight.ndim == 1:
             weight.data = norm_weight(shape, name, len(weight))
+            continue
+        if is_router(name):
+            weight.data = torch.from_numpy(router_weight(name, weight.shape))
+            continue
+        if weight.ndim == 3:
+            path, _, attribute = name.rpartition(".")
+            packed = _own_pool(weight.shape[2], False).rows(stack_rows(name, weight.shape).ravel())
+            set_packed_view(model.get_submodule(path), attribute, packed, None, tuple(weight.shape), False)
             continue
         packed = _own_pool(weight.shape[1], shape.is_head(name)).rows(picked_rows(name, len(weight)))
         for module in [module for module in model.modules() if module._parameters.get("weight") is weight]:

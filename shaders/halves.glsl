@@ -1,9 +1,5 @@
 // Reads x and a packed weight as halves, for the kernels on matrix units. Include matrix_units.glsl and blocks.glsl first.
-CONSTANT bool SCALED_ROWS = false;  // The rows of x were divided by powers of two, and each has eight more halves.
-#define X_PITCH (32u * BLOCKS + (SCALED_ROWS ? 8u : 0u))
-#define unscaled(sums, row) (SCALED_ROWS ? (sums) * row_scale(x, X_PITCH, row) : (sums))
-
-uvec4 fetch_a(uint batch, uint row, uint k) { return READ_32x4(x, row * (X_PITCH / 8u) + k / 8u); }
+#include "half_rows.glsl"
 
 // Levels are divided by RANGE and scales multiplied by it. A scale is then as large as the weights are, so it loses
 // no more than they do as a half. With offsets, levels are taken from the middle code, to keep both terms small.

@@ -186,6 +186,21 @@ class FewRows:
 
 
 @dataclass(frozen=True)
+class Grouped:
+    """Products in which each row chooses one of many matrices. These numbers are estimates, and were not fitted."""
+
+    # With at most this many rows for each matrix, each row reads its matrix itself. More are sorted into tiles.
+    most_ungrouped_pairs: int = 2
+    fewest_lanes: int = 8  # Without tiles, at least this many lanes share a result, so that their loads merge.
+    workgroups: tuple[int, ...] = (512, 256)  # The one that fills the compute units most evenly is used.
+    bits_in_flight: int = 16  # A lane loads as many blocks at once as have this many bits for each weight in all.
+    # The first tile is used whose rows are this many times the mean for a matrix, so that few need a second tile.
+    tile_margin: float = 1.5
+    shapes: tuple[TileShape, ...] = (TileShape(32, 64, 64, 2, 2), TileShape(64, 64, 64, 2, 2))
+    direct_shapes: tuple[TileShape, ...] = (TileShape(32, 128, 128, 1, 4), TileShape(64, 128, 128, 1, 4))
+
+
+@dataclass(frozen=True)
 class Attention:
     """Attention, both for one query, as in decoding, and for many."""
 
@@ -299,6 +314,7 @@ class Tuning:
     matvec: Matvec = Matvec()
     packed_matvec: PackedMatvec = PackedMatvec()
     few_rows: FewRows = FewRows()
+    grouped: Grouped = Grouped()
     attention: Attention = Attention()
     rows: Rows = Rows()
     recurrence: Recurrence = Recurrence()

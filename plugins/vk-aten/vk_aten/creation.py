@@ -43,7 +43,7 @@ OPS.add(
     accepts=refuse_complex,
 )
 # An empty tensor is filled with zeros, so that a result never depends on what the memory held before.
-OPS.add("empty.memory_format empty_strided", _given_shape, lambda call, *_: fill(call, 0, call.output()))
+OPS.add("empty.memory_format empty_permuted empty_strided", _given_shape, lambda call, *_: fill(call, 0, call.output()))
 
 
 def _arange_shape(start: Any, end: Any, step: Any, dtype: str | None) -> Shape:

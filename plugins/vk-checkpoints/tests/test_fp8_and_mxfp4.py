@@ -48,10 +48,10 @@ def test_fp8_is_read_exactly(fields, is_stacked, checkpoint):
 def test_fp8_experts_on_the_gpu(checkpoint):
     files = checkpoint("qwen3_moe", **EXPERTS)
     quantize(files, weight_block_size=(32, 32))
-    assert files.assert_runs(files.save().load()).ops["vkcore.dequantize.default"] == 2
+    assert files.assert_runs(files.save().load()).ops["vk.expert_linear"] == 2
 
 
-def test_mxfp4_experts_on_the_gpu(checkpoint, capsys):
+def test_mxfp4_experts_on_the_gpu(checkpoint):
     files = checkpoint("gpt_oss", intermediate_size=96, num_local_experts=3, num_experts_per_tok=2)
     files.settings, experts = {"quant_method": "mxfp4"}, files.reference.model.layers[0].mlp.experts
     for name in ("gate_up_proj", "down_proj"):
@@ -63,6 +63,5 @@ def test_mxfp4_experts_on_the_gpu(checkpoint, capsys):
         files.tensors |= {f"{key}_blocks": blocks, f"{key}_scales": scales}
         getattr(experts, name).copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
     model = files.save().load()
-    assert "experts" in capsys.readouterr().err
     assert torch.equal(model.model.layers[0].mlp.experts.gate_up_proj, experts.gate_up_proj)
-    assert files.assert_runs(model).ops["vkcore.dequantize.default"] == 2
+    assert files.assert_runs(model).ops["vk.expert_linear"] == 2

@@ -1,11 +1,10 @@
-"""Finds the parameter of a Transformers model that each stored weight belongs to, and gives it a packed weight."""
+"""Finds the parameter of a Transformers model that each stored weight belongs to."""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import cache
 from typing import Any
 
 from transformers import core_model_loading as loading
@@ -13,7 +12,6 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.pytorch_utils import Conv1D
 
 from vk_checkpoints.errors import damaged, unsupported
-from vkcore.plugin import PackedWeight, set_packed_weight
 
 # A parameter's stored weights: one list for each expert, of the matrices whose rows follow one another in it.
 Sources = list[list[str]]
@@ -59,21 +57,3 @@ def _stacks_rows(converter: Any) -> bool:
 
 def has_a_column_per_output(module: Any) -> bool:
     return isinstance(module, Conv1D) or bool(getattr(module, "is_transposed", False))
-
-
-def set_packed_view(
-    module: Any, name: str, weight: PackedWeight, columns: Any, shape: tuple[int, ...], is_transposed: bool
-) -> None:
-    """As `set_packed_weight`, for a parameter of `shape` that is the matrix cut into a stack, transposed, or both."""
-    set_packed_weight(module, name, weight, columns=columns)
-    base: type = type(module)
-    module.__class__ = _with_view(base, name, (*shape[:-2], -1, weight.shape[1]), is_transposed)
-
-
-@cache
-def _with_view(base: type, name: str, shape: tuple[int, ...], is_transposed: bool) -> type:
-    def read(module: Any) -> Any:
-        stack = getattr(base, name).fget(module).view(shape)
-        return stack.transpose(-1, -2) if is_transposed else stack
-
-    return type(base.__name__, (base,), {name: property(read), "__module__": base.__module__})

@@ -16,7 +16,7 @@ from vk_checkpoints.errors import damaged, unsupported
 from vk_checkpoints.files import Files
 from vk_checkpoints.layer import Layer, Tensors
 from vk_checkpoints.matrix import Matrix, pack
-from vk_checkpoints.placing import Sources, has_a_column_per_output, set_packed_view, sources_of
+from vk_checkpoints.placing import Sources, has_a_column_per_output, sources_of
 
 # Activations stay floats, so a layer's tensors for quantizing them are not needed.
 _ACTIVATION_ROLES = ("input_", "output_")
@@ -50,7 +50,6 @@ class _Loading:
         self._reader, self._settings, self._files, self._skeleton = reader, settings, files, skeleton
         self._layers = {layer.weight: layer for layer in reader.layers(files.homes)}
         self._widened: list[str] = []
-        self._has_packed_experts = False
 
     def run(self) -> Any:
         parts = {name for layer in self._layers.values() for name in layer.names.values()}
@@ -65,8 +64,6 @@ class _Loading:
         if self._widened:
             more = f" and {len(self._widened) - 1} more" if self._widened[1:] else ""
             note(f"Widened to floats, as their rows or groups are too uneven to pack: {self._widened[0]}{more}.")
-        if self._has_packed_experts:
-            note("The experts stay packed, but every call unpacks them all, which is slow.")
         return self._skeleton.finish()
 
     def _check_unneeded(self, name: str) -> None:
@@ -131,11 +128,7 @@ class _Loading:
         elif len(shape) == 2 and not is_transposed:
             skeleton.fill(key, pack(matrices), columns=matrices[0].columns)
         else:
-            skeleton.fill(key, torch.zeros(()).expand(shape))  # This takes no memory, and marks it as filled.
-            path, _, attribute = key.rpartition(".")
-            module = skeleton.model.get_submodule(path)
-            set_packed_view(module, attribute, pack(matrices), matrices[0].columns, shape, is_transposed)
-            self._has_packed_experts |= len(shape) == 3
+            skeleton.fill_view(key, pack(matrices), columns=matrices[0].columns, is_transposed=is_transposed)
 
 
 def _flat(source: Sources | str) -> list[str]:

@@ -84,7 +84,10 @@ def test_no_damage_to_a_header_gives_another_error(files, saved, whole):
     [
         ("llama", {"general.architecture": "mamba"}, "unsupported architecture 'mamba'.*llama"),
         ("llama", {"general.type": "adapter"}, "no language model.*adapter"),
-        ("llama", {"*.expert_count": 8}, "llama.expert_count"),
+        ("qwen3", {"*.expert_count": 8}, "qwen3.expert_count"),
+        ("mixtral", {"*.expert_used_count": 5}, "has only 4 experts"),
+        ("qwen3moe", {"*.expert_count": 5}, "do not fit its config"),
+        ("qwen3moe", {"*.expert_weights_scale": 2.5}, "expert_weights_scale"),
         ("llama", {"*.logit_scale": 0.5}, "llama.logit_scale.*may change"),
         ("llama", {"*.attention.causal": False}, "causal"),
         ("llama", {"*.attention.head_count": [4, 4]}, "head_count.*whole number"),

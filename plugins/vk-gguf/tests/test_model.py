@@ -27,7 +27,9 @@ def test_logits_match_llama_cpp(model_case, variant, logits):
     assert_near(eager_logits(variant(**model_case["variant"]), model_case["ids"]), logits[name], name)
 
 
-@pytest.mark.parametrize("name", ["types", "llama-3", "qwen2-yarn", "gemma2", "gemma3-period", "phi3-longrope"])
+@pytest.mark.parametrize(
+    "name", ["types", "llama-3", "qwen2-yarn", "gemma2", "gemma3-period", "phi3-longrope", "qwen2moe"]
+)
 def test_logits_on_the_gpu_match_llama_cpp(name, variant, expected, logits):
     case = expected["model_case"][name]
     program = compile_decoder(load_model(variant(**case["variant"])), context=64, chunk=16, fallback=False)

@@ -24,7 +24,13 @@ _LAYER = {
     "ffn_gate": "mlp.gate_proj",
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
+    "ffn_gate_inp": "mlp.gate",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
+    "ffn_up_shexp": "mlp.shared_expert.up_proj",
+    "ffn_down_shexp": "mlp.shared_expert.down_proj",
 }
+_GPT_OSS = {"post_attention_norm": "post_attention_layernorm", "ffn_gate_inp": "mlp.router"}
 _FOUR_NORMS = {
     "post_attention_norm": "post_attention_layernorm",
     "ffn_norm": "pre_feedforward_layernorm",
@@ -40,6 +46,8 @@ class Architecture:
     pairs_rows: bool = False
     # The file holds 1 + w for the weight w of each norm.
     shifts_norms: bool = False
+    # Transformers alternates the rows of each expert's gate and up matrices, and holds the matrices transposed.
+    interleaves_experts: bool = False
     layer_names: Mapping[str, str] = field(default_factory=dict)  # where they differ from Llama's
 
     def key_of(self, name: str) -> str:
@@ -49,6 +57,8 @@ class Architecture:
         layer, part, suffix = match.groups()
         if layer is None:
             return f"{_OUTER[part]}.{suffix}" if part in _OUTER else name
+        if (part, suffix) == ("attn_sinks", "weight"):
+            return f"model.layers.{layer}.self_attn.sinks"
         module = self.layer_names.get(part) or _LAYER.get(part)
         return f"model.layers.{layer}.{module}.{suffix}" if module else name
 
@@ -57,11 +67,14 @@ ARCHITECTURES = {
     "gemma": Architecture("gemma", shifts_norms=True),
     "gemma2": Architecture("gemma2", shifts_norms=True, layer_names=_FOUR_NORMS),
     "gemma3": Architecture("gemma3_text", shifts_norms=True, layer_names=_FOUR_NORMS),
+    "gpt-oss": Architecture("gpt_oss", interleaves_experts=True, layer_names=_GPT_OSS),
     "llama": Architecture("llama", pairs_rows=True),
     "mistral3": Architecture("llama", pairs_rows=True),
     "phi3": Architecture("phi3", layer_names={"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}),
     "qwen2": Architecture("qwen2"),
+    "qwen2moe": Architecture("qwen2_moe"),
     "qwen3": Architecture("qwen3"),
+    "qwen3moe": Architecture("qwen3_moe"),
 }
 
 

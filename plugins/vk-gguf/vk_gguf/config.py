@@ -8,6 +8,7 @@ import transformers
 from gguf import Keys
 from vk_llm.errors import failing_as
 
+from vk_gguf.experts import expert_fields
 from vk_gguf.header import Header
 from vk_gguf.metadata import CURE, Metadata
 from vk_gguf.rotary import DEFAULT_BASE, rope_parameters
@@ -15,8 +16,6 @@ from vkcore import VkcoreError
 
 # With these values, the keys change nothing.
 _NEUTRAL = {
-    Keys.LLM.EXPERT_COUNT: 0,
-    Keys.LLM.EXPERT_USED_COUNT: 0,
     Keys.LLM.EXPERT_GROUP_COUNT: 0,
     Keys.LLM.EXPERT_GROUP_USED_COUNT: 0,
     Keys.LLM.POOLING_TYPE: 0,
@@ -28,6 +27,8 @@ _NEUTRAL = {
 # Gemma's 27B models scale attention by another size than the rest. No key says so, and their depth gives them away.
 _LAYERS_OF_27B = {"gemma2": 46, "gemma3_text": 62}
 
+_MIXTURES = ("mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss")
+
 
 def config_of(header: Header, model_type: str) -> Any:
     metadata = header.metadata
@@ -35,6 +36,13 @@ def config_of(header: Header, model_type: str) -> Any:
         metadata.expect(key, value)
     fields = _common_fields(header)
     fields["rope_parameters"] = rope_parameters(header, model_type, fields["head_dim"])
+    if model_type == "llama" and metadata.raw(Keys.LLM.EXPERT_COUNT):
+        model_type, fields["sliding_window"] = "mixtral", _window(metadata)
+    if model_type in _MIXTURES:
+        fields |= expert_fields(header, model_type, fields["intermediate_size"])
+    else:
+        metadata.expect(Keys.LLM.EXPERT_COUNT, 0)
+        metadata.expect(Keys.LLM.EXPERT_USED_COUNT, 0)
     if model_type in _LAYERS_OF_27B:
         fields |= _gemma_fields(metadata, model_type, fields)
     elif model_type == "phi3":
@@ -46,7 +54,9 @@ def config_of(header: Header, model_type: str) -> Any:
     elif model_type in ("llama", "qwen3"):
         fields["attention_bias"] = "blk.0.attn_q.bias" in header.tensors
         fields["mlp_bias"] = "blk.0.ffn_up.bias" in header.tensors
-    elif model_type == "qwen2":
+    elif model_type == "gpt_oss":
+        fields |= _gpt_oss_fields(metadata, fields)
+    elif model_type in ("qwen2", "qwen2_moe"):
         metadata.raw(Keys.LLM.USE_PARALLEL_RESIDUAL)  # old converters set it for Qwen 1.5, which has no such thing
     metadata.refuse_unread("{arch}.")
     with failing_as(f"{metadata.name} describes a model that Transformers cannot build", CURE):
@@ -105,6 +115,16 @@ def _gemma_fields(metadata: Metadata, model_type: str, common: dict[str, Any]) -
         return fields | {"attn_logit_softcapping": cap, "attn_implementation": "eager"}
     local = {"rope_type": "default", "rope_theta": metadata.positive(Keys.Rope.FREQ_BASE_SWA, DEFAULT_BASE)}
     return fields | {"rope_parameters": {"full_attention": common["rope_parameters"], "sliding_attention": local}}
+
+
+def _gpt_oss_fields(metadata: Metadata, common: dict[str, Any]) -> dict[str, Any]:
+    slides, rope = _sliding_layers(metadata, common["num_hidden_layers"], 2), common["rope_parameters"]
+    return {
+        "sliding_window": metadata.size(Keys.Attention.SLIDING_WINDOW),
+        "layer_types": ["sliding_attention" if is_sliding else "full_attention" for is_sliding in slides],
+        # The published models do not round the ends of YaRN's ramp. No key says so, and llama.cpp does round them.
+        "rope_parameters": rope | ({"truncate": False} if rope["rope_type"] == "yarn" else {}),
+    }
 
 
 def _window(metadata: Metadata) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from concurrent.futures import Executor
 from dataclasses import replace
 from pathlib import Path
@@ -46,7 +47,8 @@ def map_floats(tensor: StoredTensor, mappings: dict[Path, np.ndarray]) -> np.nda
 
 
 def read_packed(tensor: StoredTensor, threads: Executor) -> PackedWeight:
-    count, depth = tensor.shape
+    """A stack of matrices becomes one matrix of all their rows."""
+    count, depth = math.prod(tensor.shape[:-1]), tensor.shape[-1]
     step, first = max(1, _CHUNK // depth), pack_rows(_read_rows(tensor, 0, 1), tensor.kind)
     codes, scales = (np.empty((count, part.shape[1]), np.uint8) for part in (first.codes, first.scales))
 

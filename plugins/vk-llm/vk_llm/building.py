@@ -19,6 +19,7 @@ from vk_llm.errors import CHECK_FILES, ContextTooLong, failing_as
 from vk_llm.export import compile_decoder
 from vk_llm.formats import StoredModel
 from vk_llm.recipe import MAX_CONTEXT, Recipe
+from vk_llm.stacks import stacks_in_files
 from vk_llm.text import Codec
 from vkcore import VkcoreError
 
@@ -107,14 +108,15 @@ def build_stored(stored: StoredModel, recipe: Recipe) -> Built:
 
 def _load_floats(folder: Path, config: Any, recipe: Recipe) -> Any:
     name = recipe.source.name
-    model, loading = model_classes.auto_class(config).from_pretrained(
-        folder,
-        config=config,
-        dtype="auto",
-        trust_remote_code=recipe.trust_remote_code,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # so that the error below can name the weight
-    )
+    with stacks_in_files():
+        model, loading = model_classes.auto_class(config).from_pretrained(
+            folder,
+            config=config,
+            dtype="auto",
+            trust_remote_code=recipe.trust_remote_code,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that the error below can name the weight
+        )
     if missing := sorted(loading["missing_keys"]):
         raise VkcoreError(f"{name} lacks weights of a causal language model, such as {missing[0]}. {CHECK_FILES}")
     if unfit := sorted(loading["mismatched_keys"]):

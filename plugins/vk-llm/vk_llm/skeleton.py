@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -63,6 +65,17 @@ class Skeleton:
             stored = torch.nn.Parameter(stored if is_kept else stored.float(), requires_grad=False)
         self._set(key, stored, columns)
 
+    def fill_view(
+        self, key: str, weight: PackedWeight, *, columns: np.ndarray | None = None, is_transposed: bool = False
+    ) -> None:
+        """As `fill`, for a parameter that is `weight` cut into a stack of matrices, transposed, or both."""
+        shape = self.shapes.get(key, weight.shape)
+        *stack, rows, depth = (*shape[:-2], shape[-1], shape[-2]) if is_transposed else shape
+        self._check_shape(key, shape if (math.prod(stack) * rows, depth) == weight.shape else weight.shape)
+        path, _, attribute = key.rpartition(".")
+        set_packed_view(self.model.get_submodule(path), attribute, weight, columns, shape, is_transposed)
+        self._filled[key] = torch.zeros(()).expand(shape), None  # This takes no memory.
+
     def finish(self) -> Any:
         """The model, in eval mode. Of two weights that the config ties, one that was not filled becomes the other."""
         for target, source in self._ties:
@@ -99,3 +112,21 @@ class Skeleton:
 def _without_memory(module: Any, name: str, parameter: torch.nn.Parameter) -> torch.nn.Parameter:
     """The constructor's own tensor is dropped before anything is written to it."""
     return parameter if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+
+def set_packed_view(
+    module: Any, name: str, weight: PackedWeight, columns: Any, shape: tuple[int, ...], is_transposed: bool
+) -> None:
+    """As `set_packed_weight`, for a parameter of `shape` that is the matrix cut into a stack, transposed, or both."""
+    set_packed_weight(module, name, weight, columns=columns)
+    base: type = type(module)
+    module.__class__ = _with_view(base, name, (*shape[:-2], -1, weight.shape[1]), is_transposed)
+
+
+@cache
+def _with_view(base: type, name: str, shape: tuple[int, ...], is_transposed: bool) -> type:
+    def read(module: Any) -> Any:
+        stack = getattr(base, name).fget(module).view(shape)
+        return stack.transpose(-1, -2) if is_transposed else stack
+
+    return type(base.__name__, (base,), {name: property(read), "__module__": base.__module__})

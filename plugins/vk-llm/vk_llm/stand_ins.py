@@ -56,13 +56,15 @@ def _with_fixed_rates(kind: Any) -> Any:
 def _all_experts(experts: Any, states: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """A mixture of experts in plain ATen ops: every expert takes every token, and the chosen results are summed.
 
+    vk-experts rewrites this to compute only the chosen results.
     Transformers' default calls a custom op, which a process that only loads the program does not know. Its other
     exportable form copies an expert's weights for each token, which no device could hold for a real model's prompt.
     """
 
     def project(x: torch.Tensor, name: str) -> torch.Tensor:
         matrices = getattr(experts, name)
-        y = torch.bmm(x, matrices if experts.is_transposed else matrices.transpose(1, 2))
+        # The matrices are used as they lie, since the compiler would make a float32 copy of them to transpose them.
+        y = torch.bmm(x, matrices) if experts.is_transposed else torch.bmm(matrices, x.transpose(1, 2)).transpose(1, 2)
         return y + getattr(experts, f"{name}_bias")[:, None] if experts.has_bias else y
 
     x = states.expand(experts.down_proj.shape[0], -1, -1)

@@ -123,6 +123,42 @@ def make_models(source):
         peer.quantize(source, HERE / f"words-{model}.gguf", "Q4_0", "--pure")
 
 
+def make_mixtures(source):
+    """Each is one of the dense models, with experts in place of its feed-forward layers."""
+    own_rng, experts, width, inner = np.random.default_rng(1), 4, 64, 32
+
+    def matrix(*shape):
+        return own_rng.normal(0, shape[-1] ** -0.5, shape)
+
+    for name, arch, dense, kind in [
+        ("mixtral", "llama", "llama", "Q4_0"),
+        ("qwen2moe", "qwen2moe", "qwen2", "Q5_1"),
+        ("qwen3moe", "qwen3moe", "qwen3", "Q8_0"),
+        ("gpt-oss", "gpt-oss", "qwen2", "MXFP4_MOE"),
+    ]:
+        keys = {"general.architecture": arch, "*.expert_count": experts, "*.expert_used_count": 2}
+        keys |= {} if arch == "llama" else {"*.expert_feed_forward_length": inner}
+        keys |= {"*.attention.sliding_window": 6} if arch == "gpt-oss" else {}
+        tensors = {"output.weight": 3 * matrix(309, width)}
+        for layer in range(2):
+            own = {"ffn_gate_inp.weight": matrix(experts, width)}
+            for part, shape in {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}.items():
+                own |= {f"ffn_{part}.weight": None, f"ffn_{part}_exps.weight": matrix(experts, *shape)}
+                if arch == "qwen2moe":
+                    own |= {f"ffn_{part}_shexp.weight": matrix(*shape), "ffn_gate_inp_shexp.weight": matrix(width)}
+                if arch == "gpt-oss":  # These are large enough to reach the clamps.
+                    own[f"ffn_{part}_exps.bias"] = own_rng.normal(0, 0.5 if part == "down" else 4, (experts, shape[0]))
+            if arch == "gpt-oss":
+                own |= {
+                    "ffn_gate_inp.bias": matrix(experts),
+                    "attn_output.bias": matrix(width),
+                    "ffn_norm.weight": None,
+                }
+                own |= {"attn_sinks.weight": matrix(4), "post_attention_norm.weight": 1 + matrix(width)}
+            tensors |= {f"blk.{layer}.{part}": tensor for part, tensor in own.items()}
+        peer.quantize(write_variant(source, dense, keys, tensors), HERE / f"{name}.gguf", kind, "--allow-requantize")
+
+
 def model_cases():
     def divisors(count, most):
         return np.linspace(1, most, count).round(2).tolist()
@@ -136,6 +172,7 @@ def model_cases():
     rows = {"attn_q": 64, "attn_k": 32, "attn_v": 32, "attn_output": 64, "ffn_gate": 32, "ffn_up": 32, "ffn_down": 64}
     biases = {f"blk.{i}.{x}.bias": rng.normal(0, 0.5, n).round(1).tolist() for i in (0, 1) for x, n in rows.items()}
     cases = {name: {"file": name} for name in ("llama", "qwen2", "qwen3", "gemma2", "phi3", "types")}
+    cases |= {name: {"file": name} for name in ("mixtral", "qwen2moe", "qwen3moe", "gpt-oss")}
     return cases | {
         "llama-3": {"file": "llama", "tensors": {"rope_freqs.weight": divisors(8, 8)}},
         "llama-tied": {"file": "llama", "tensors": {"output.weight": None}},
@@ -174,6 +211,7 @@ def tokenizer_cases():
 
 def main(scratch):
     make_models(scratch)
+    make_mixtures(scratch)
     models, words, logits = {}, {}, {}
     for name, case in model_cases().items():
         ids, logits[name] = peer.last_logits(write_variant(scratch, **case), PROMPT, exact=True)

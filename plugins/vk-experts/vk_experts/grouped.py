@@ -1,0 +1,95 @@
+"""The product for many tokens. The pairs are sorted into tiles that each have one expert, and then multiplied."""
+
+from dataclasses import replace
+
+from vk_experts.ops import Product, choice_fault
+from vkcore.plugin import MAX_EPILOGUE_OPERANDS, Call, Part, Shader, Tensor, tile, tuning
+
+GROUP, SUM_SHARES = Shader(__file__, "group"), Shader(__file__, "sum_shares")
+PLAIN, PLAIN_FLOAT, MATRIX, MATRIX_FLOAT, DIRECT = (
+    Shader(__file__, f"grouped_{name}") for name in ("plain", "plain_float", "matrix", "matrix_float", "direct")
+)
+_HEADER_WORDS = 2  # A tile's number of pairs, and its expert.
+
+
+def multiply_groups(call: Call, product: Product, weight: list[Part]) -> None:
+    shader, choice = _choose_kernel(call, product)
+    rows = _tile_rows(call, product, choice)
+    # Each expert that is used may leave one tile partly empty.
+    count = (product.pairs + min(product.experts, product.pairs) * (rows - 1)) // rows
+    tiles = call.empty([count, _HEADER_WORDS + rows], "int32")
+    call.dispatch(
+        GROUP,
+        groups=product.experts,
+        reads={"chosen": call.dense(product.chosen)},
+        writes={"tiles": tiles},
+        params={"pairs": product.pairs, "tile_count": count},
+        constants={"EXPERTS": product.experts, "TILE_ROWS": rows},
+        fault=choice_fault(product),
+    )
+    tiling = tile(call, rows, product.cols, product.depth, batch=count, matrix_units=choice or False)
+    constants = {"TILE_WHOLE": False} | ({"KNOWN_LAYOUT": call.features.known_layout} if shader is DIRECT else {})
+    results = call.empty([product.pairs, product.cols], "float32") if product.shares else None
+    call.dispatch(
+        shader,
+        groups=tiling.groups,
+        workgroup=tiling.workgroup,
+        reads={"tiles": tiles},
+        constants=constants,
+        parts=[
+            *weight,
+            tiling.part,
+            _input_part(call, product.x, choice is not None),
+            _plain_store(results) if results else call.store_with_epilogue(),
+        ],
+    )
+    if results and product.shares:
+        tokens = product.pairs // product.summed
+        call.dispatch(
+            SUM_SHARES,
+            threads=tokens * -(-product.cols // 4),
+            reads={"x": results, "shares": call.dense(product.shares)},
+            params={"tokens": tokens, "cols": product.cols},
+            constants={"SUMMED": product.summed, "ALIGNED": product.cols % 4 == 0},
+            parts=[call.store_with_epilogue()],
+        )
+
+
+def _choose_kernel(call: Call, product: Product) -> tuple[Shader, tuning.Tiles | None]:
+    """The shader, and the one tile that it is to use if it runs on matrix units."""
+    features, tuned = call.features, call.features.tuning.grouped
+    has_halves = call.exceeds_half or call.may_halve(product.x, 0)
+    if not product.scales:
+        has_halves = has_halves and product.weight.dtype == "float16"
+    if not (features.matrix_size and has_halves):
+        return PLAIN if product.scales else PLAIN_FLOAT, None
+    has_lanes = features.known_layout or (
+        features.tuning.always_direct and features.matrix_size == features.subgroup_size == 8
+    )
+    if product.scales and has_lanes:
+        shader, kind, shapes = DIRECT, features.tuning.direct_tiles, tuned.direct_shapes
+    else:
+        shader, kind, shapes = MATRIX if product.scales else MATRIX_FLOAT, features.tuning.tiles, tuned.shapes
+    wanted = tuned.tile_margin * product.pairs / product.experts
+    shape = next((shape for shape in shapes if shape.rows >= wanted), shapes[-1])
+    return shader, replace(kind, shapes=(shape,), splits=(1,))
+
+
+def _tile_rows(call: Call, product: Product, choice: tuning.Tiles | None) -> int:
+    """`tile` may shrink the chosen tile to suit the device's matrices."""
+    if choice is None:
+        return tuning.PLAIN_TILE.rows
+    return int(tile(call, 1, product.cols, product.depth, matrix_units=choice).part.constants["TILE_ROWS"])
+
+
+def _input_part(call: Call, x: Tensor, on_matrix_units: bool) -> Part:
+    if on_matrix_units and call.exceeds_half:
+        return Part(reads={"x": call.scaled_halves(x, call.norm)}, constants={"SCALED_ROWS": True})
+    dtype = "float16" if on_matrix_units else "float32" if call.norm else x.dtype
+    return Part(reads={"x": call.normalized(x, call.norm, dtype)})
+
+
+def _plain_store(y: Tensor) -> Part:
+    """The arguments of epilogue.glsl for a matrix that is stored as it is."""
+    operands = dict.fromkeys(f"operand{index}" for index in range(MAX_EPILOGUE_OPERANDS))
+    return Part(reads=operands, writes={"y": y}, constants={"WHOLE_QUADS": y.shape[1] % 4 == 0})
