@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, fields
 from vk_llm.errors import failing_as
 
 CONTEXT_SIZE = "context"  # the name under which `vkcore.load` takes the context, in `sizes`
+ANY_DISTANCE = -1
 _KEY = "vk-llm"
 
 
@@ -18,7 +19,7 @@ class Abilities:
     pads: bool  # whether a chunk may be padded, as `inputs.step_inputs` does it
     min_context: int
     max_context: int  # if this is above `min_context`, the context is chosen when the program is loaded
-    rewinds: bool = True  # False if it has a state that can only go on from its last token, or start over
+    rewind: int = ANY_DISTANCE  # how many tokens it can go back from the furthest that it has read
 
     def as_metadata(self) -> dict[str, str]:
         return {_KEY: json.dumps(asdict(self))}
@@ -29,7 +30,7 @@ class Abilities:
         if _KEY not in metadata:
             return None
         with failing_as("The program's description of its decoder is damaged", "Compile the model again."):
-            stored = {"rewinds": True} | json.loads(metadata[_KEY])
+            stored = {"rewind": ANY_DISTANCE} | json.loads(metadata[_KEY])
             values = [stored[field.name] for field in fields(Abilities)]
             if not all(isinstance(value, int) for value in values) or stored["chunk"] < 1:
                 raise ValueError("its sizes are not positive integers")

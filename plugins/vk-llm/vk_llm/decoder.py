@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vk_llm.abilities import Abilities
+from vk_llm.abilities import ANY_DISTANCE, Abilities
 from vk_llm.chunks import Chunk, cut, usual_lengths
 from vk_llm.errors import ContextFull
 from vk_llm.history import History, history_of
@@ -34,7 +34,8 @@ class Decoder:
         self.model, self.context, self.chunk = model, context, chunk
         abilities = Abilities.read(model.metadata)
         self._pads = bool(abilities and abilities.pads)
-        self._history = history_of(model) if abilities and not abilities.rewinds else None
+        rewind = abilities.rewind if abilities else ANY_DISTANCE
+        self._history = None if rewind == ANY_DISTANCE else history_of(model, rewind)
         longest = min(chunk, context)
         # Nobody checked that an older program gives the same logits for other cuts, so it takes chunks as they come.
         self._lengths = usual_lengths(min(longest, abilities.chunk)) if abilities else list(range(1, longest + 1))
@@ -61,8 +62,8 @@ class Decoder:
         The prompt goes after the first `position` tokens in the cache. Afterwards the cache also holds the prompt and
         every token that was yielded except the last.
 
-        A model with convolution or recurrent state cannot go back. Unless the prompt only adds to what that model has
-        read, the first `position` tokens are read again. `resume_at` tells which will happen.
+        A model with convolution or recurrent state cannot go back at all, and one with sliding windows in rings only by
+        a chunk. If the prompt goes back further, the text is read again from its start. `resume_at` tells in advance.
         """
         prompt = np.asarray(prompt_ids)
         if prompt.ndim != 1 or not prompt.size or prompt.dtype.kind not in "iu":
@@ -72,7 +73,7 @@ class Decoder:
         if position + prompt.size > self.context:
             raise ContextFull(f"The prompt takes {position + prompt.size} tokens, but the context is {self.context}.")
         if self._history is None:
-            return self._tokens(prompt.astype(np.int64)[None], max_tokens, sampling, position, History())
+            return self._tokens(prompt.astype(np.int64)[None], max_tokens, sampling, position, History(0))
         self._history.check(position)
         return self._resumed(prompt.tolist(), max_tokens, sampling, position, self._history)
 
@@ -89,7 +90,7 @@ class Decoder:
     ) -> Generator[int, None, None]:
         start = history.resume_at(prompt, position)
         if max_tokens:
-            history.length, history.tokens = 0, history.tokens[:position] + prompt
+            history.begin(prompt, position, start)
             yield from self._tokens(np.array([history.tokens[start:]], np.int64), max_tokens, sampling, start, history)
 
     def _tokens(
@@ -111,8 +112,7 @@ class Decoder:
                 if unwanted:
                     unwanted -= 1
                 else:
-                    history.tokens.append(token)
-                    history.length = len(history.tokens) - (queued is None)  # a queued step reads the new token
+                    history.add(token, is_read=queued is not None)
                     yield token
         finally:
             if queued is not None:

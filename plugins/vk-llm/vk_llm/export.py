@@ -11,7 +11,7 @@ import torch
 
 import vkcore
 from vk_llm import guard
-from vk_llm.abilities import CONTEXT_SIZE, Abilities
+from vk_llm.abilities import ANY_DISTANCE, CONTEXT_SIZE, Abilities
 from vk_llm.calibration import checked_texts, step_calls
 from vk_llm.decoder import DEFAULT_CHUNK, check_sizes
 from vk_llm.inputs import step_inputs
@@ -21,6 +21,9 @@ from vk_llm.step import Probe, Step
 from vkcore import VkcoreError
 
 _EXAMPLE_LENGTH = 3  # torch.export treats a size as fixed if its example is 1, or if it can take only one value above 1
+# Up to this context, sliding-window layers keep every token. A ring saves little there, and it has two costs: attention
+# reads all of it whenever the window wraps, and a prompt that goes back by more than a chunk is read from its start.
+_LONGEST_WITHOUT_RINGS = 8192
 _one_at_a_time = threading.RLock()  # compiling changes attributes of the model and of PyTorch for a while
 
 
@@ -55,14 +58,21 @@ def compile_decoder(
     with _one_at_a_time:
         probe = Probe.of(model)
         texts = None if calibration is None else checked_texts(calibration, probe.vocabulary)
-        # Only a KV cache has a length to choose at load.
-        longest = max_context if context >= _EXAMPLE_LENGTH and probe.has_keys else None
-        for verdict in guard.verdicts(model, context, longest, must_check=probe.has_state):
-            low = min(max(verdict.low, _EXAMPLE_LENGTH), context)
-            pads, rewinds = verdict.convention.pads, not probe.has_state
-            abilities = Abilities(min(chunk, verdict.high), pads, low, verdict.high, rewinds)
+        longest = max_context if context >= _EXAMPLE_LENGTH else None
+        without_rings = max(_LONGEST_WITHOUT_RINGS, 2 * (probe.window + chunk))
+        rings = probe.window > 0 and context > without_rings
+        if probe.window and longest and not rings:
+            longest = min(longest, without_rings)
+        for verdict in guard.verdicts(model, context, longest, must_check=probe.has_state, rings=rings):
+            low, convention = min(max(verdict.low, _EXAMPLE_LENGTH), context), verdict.convention
+            most = min(chunk, verdict.high)
+            step = Step(model, probe, context, convention, max(most, _EXAMPLE_LENGTH))
+            if low < verdict.high and not step.whole_caches():
+                continue  # no buffer has a length to choose at load, and the next verdict has a fixed context
+            rewind = 0 if probe.has_state else most if convention.rings else ANY_DISTANCE
+            abilities = Abilities(most, convention.pads, low, verdict.high, rewind)
             try:
-                return _compile_step(Step(model, probe, context, verdict.convention), abilities, texts, options)
+                return _compile_step(step, abilities, texts, options)
             except VkcoreError as error:
                 if low < verdict.high:
                     continue  # the next verdict has a fixed context
@@ -82,7 +92,7 @@ def _compile_step(
     options = options | {"metadata": {**(options.get("metadata") or {}), **abilities.as_metadata()}}
     if abilities.min_context < abilities.max_context:
         context = torch.export.Dim(CONTEXT_SIZE, min=abilities.min_context, max=abilities.max_context)
-        options["dynamic_buffers"] = {name: {2: context} for name, _ in step.layers.named_buffers("layers")}
+        options["dynamic_buffers"] = {name: {2: context} for name in step.whole_caches()}
     if texts is not None:
         options["calibration"] = list(step_calls(texts, abilities))
     with exportable(step.model):

@@ -21,7 +21,7 @@ from vk_llm.errors import ContextTooLong, cause_of
 from vk_llm.inputs import step_inputs
 from vk_llm.sampling import GREEDY
 from vk_llm.stand_ins import exportable
-from vk_llm.step import CONVENTIONS, Convention, Probe, Step
+from vk_llm.step import CONVENTIONS, RING_CONVENTIONS, Convention, Probe, Step
 from vk_llm.twin import SPECIAL_TOKENS, VOCABULARY, Span, spans, twins
 from vkcore import VkcoreError
 
@@ -29,6 +29,7 @@ _TOLERANCE = 5e-4  # as a share of the largest logit
 # Rounding can tip a choice between two experts. A real fault shows with every prompt, so a mismatch is tried again.
 _PROMPTS = 3
 _PADDING = 3
+_RING_CHUNK = 2  # so short that a ring wraps within a twin's context
 _ROUNDING = 1e-6
 _HALVINGS = 4
 _LEFTOVER = 5  # stands for the state of an earlier sequence, which a chunk at position 0 must ignore
@@ -44,13 +45,16 @@ class Verdict:
     high: int
 
 
-def verdicts(model: Any, context: int, longest: int | None = None, must_check: bool = False) -> Iterator[Verdict]:
+def verdicts(
+    model: Any, context: int, longest: int | None = None, must_check: bool = False, rings: bool = False
+) -> Iterator[Verdict]:
     """The conventions that are right at `context`, fastest first. Raises a VkcoreError if there is none.
 
     With `longest`, the other contexts up to that are examined too. Each convention then comes twice: first with as
     many of them as it is right for, and then with `context` alone.
 
-    A model that has no twin gets a warning, or is refused if `must_check` is set.
+    A model that has no twin gets a warning, or is refused if `must_check` is set. With `rings`, the conventions
+    that keep sliding windows in rings come first.
     """
     name = type(model).__name__
     trial = _trial_for(model, max(context, longest or 0))
@@ -78,7 +82,7 @@ def verdicts(model: Any, context: int, longest: int | None = None, must_check: b
                 limit,
             )
         raise VkcoreError(f"{name} is not supported at any context: {problem}. Choose another model.")
-    for convention in CONVENTIONS:
+    for convention in RING_CONVENTIONS * rings + CONVENTIONS:
         if trial.problem(own, convention):
             continue
         if longest is not None:
@@ -139,11 +143,13 @@ class _Trial:
     @torch.no_grad()
     def _agrees(self, span: Span, convention: Convention, seed: int) -> bool:
         ids, expected = self._reference(span, seed)
-        step = Step(self.twin, self.probe, span.twin_context, convention)
+        step = Step(self.twin, self.probe, span.twin_context, convention, _RING_CHUNK)
         for state in step.states.buffers():
             state.fill_(_LEFTOVER)
         count = ids.shape[1]
-        ends = (5, 6, count - 3, count - 2, count)
+        ends: tuple[int, ...] = (5, 6, count - 3, count - 2, count)
+        if convention.rings:
+            ends = (*range(1, count, _RING_CHUNK), count)
         with exportable(self.twin), _as_if_exporting():
             for start, end in zip((0, *ends), ends, strict=False):
                 rows = end - start + _PADDING * (end - start > 1) if convention.pads else None

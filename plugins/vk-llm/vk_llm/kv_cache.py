@@ -10,15 +10,25 @@ from transformers import cache_utils
 
 
 class LayerMemory(torch.nn.Module):
-    """One layer's keys and values for `context` tokens. `probed` is that layer's cache after an eager call."""
+    """One layer's keys and values for `context` tokens. `probed` is that layer's cache after an eager call.
+
+    With `ring_chunk`, a sliding-window layer holds only its window and a chunk of that many tokens.
+    """
 
     key_cache: torch.Tensor
     value_cache: torch.Tensor
 
-    def __init__(self, probed: Any, context: int) -> None:
+    def __init__(self, probed: Any, context: int, ring_chunk: int = 0) -> None:
         super().__init__()
-        self.register_buffer("key_cache", _zeros(getattr(probed, "keys", None), context))
-        self.register_buffer("value_cache", _zeros(getattr(probed, "values", None), context))
+        self.is_ring = bool(ring_chunk and window_of(probed))
+        length = window_of(probed) + ring_chunk - 1 if self.is_ring else context
+        self.register_buffer("key_cache", _zeros(getattr(probed, "keys", None), length))
+        self.register_buffer("value_cache", _zeros(getattr(probed, "values", None), length))
+
+
+def window_of(probed: Any) -> int:
+    """How many tokens a layer of Transformers' own cache lets a token see, or 0 if it has no such limit."""
+    return probed.sliding_window if getattr(probed, "is_sliding", False) and probed.keys is not None else 0
 
 
 def _zeros(states: torch.Tensor | None, context: int) -> torch.Tensor | None:
@@ -32,7 +42,7 @@ class CacheLayer(cache_utils.CacheLayerMixin):
     """Stores new keys and values at `positions`, and shows the model all `context` slots.
 
     `seen` is what the model is told of the number of earlier tokens, which it adds to each row's index to find that
-    row's slot. A sliding-window layer keeps every token too, and its mask hides the old ones.
+    row's slot. In a sliding-window layer, the model's mask hides the old tokens.
 
     Slot i shows the token at position i. If `shown` is given, it shows the token at position `shown[i]` instead.
     """
@@ -67,3 +77,19 @@ class CacheLayer(cache_utils.CacheLayerMixin):
 
     def get_max_length(self) -> int:
         return self.max_cache_len
+
+
+class RingLayer(CacheLayer):
+    """A sliding-window layer that keeps the token at position p in slot p modulo the number of slots."""
+
+    def __init__(self, memory: LayerMemory, positions: torch.Tensor, seen: Any) -> None:
+        slots = memory.key_cache.shape[2]
+        super().__init__(memory, slots, positions % slots, seen, None)
+        self.is_sliding, self._unwrapped = True, positions
+
+    def get_mask_sizes(self, *_: Any) -> tuple[int, Any]:
+        """Transformers adds the second result to each slot's index, to find the position of the token there."""
+        slots, newest = torch.arange(self.max_cache_len), self._unwrapped[-1]
+        held = newest - (newest - slots) % self.max_cache_len
+        # A slot that this sequence has not reached is said to lie in the future, which the mask hides.
+        return self.max_cache_len, torch.where(held < 0, slots, held) - slots

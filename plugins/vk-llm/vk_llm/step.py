@@ -14,7 +14,7 @@ from transformers import cache_utils
 
 from vk_llm.dry_run import dry_run, needs_dry_run
 from vk_llm.errors import failing_as
-from vk_llm.kv_cache import CacheLayer, LayerMemory
+from vk_llm.kv_cache import CacheLayer, LayerMemory, RingLayer, window_of
 from vk_llm.sampling import SETTINGS_SIZE
 from vk_llm.stand_ins import installed
 from vk_llm.states import READS_STATE, HybridLayer, StateLayer, StateMemory, states_in
@@ -40,10 +40,13 @@ class Convention:
     # The cache is shown with the newest token in its last slot, and a mask hides the unused slots ahead of the first,
     # as for a left-padded batch. This suits models that count back from the last key, but it copies the cache.
     aligns_right: bool = False
+    # Each sliding-window layer holds only its window and a chunk, in a ring. Its mask is told where each token lies.
+    rings: bool = False
 
 
 # The fastest comes first.
 CONVENTIONS = (Convention(pads=True), Convention(), Convention(gives_positions=False), Convention(aligns_right=True))
+RING_CONVENTIONS = (Convention(pads=True, rings=True), Convention(rings=True))
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,9 @@ class Probe:
     layers: list[Any]
 
     @property
-    def has_keys(self) -> bool:
-        return any(getattr(layer, "keys", None) is not None for layer in self.layers)
+    def window(self) -> int:
+        """The widest sliding window, or 0 if there is none."""
+        return max(map(window_of, self.layers))
 
     @property
     def has_state(self) -> bool:
@@ -79,7 +83,8 @@ class Probe:
 
     def _check(self, name: str) -> None:
         kinds = {type(layer) for layer in self.layers if type(layer).__name__ != "DummyLayer"}
-        if kinds - {*_PLAIN_LAYERS, *_STATE_LAYERS} or not (self.has_keys or self.has_state):
+        has_keys = any(getattr(layer, "keys", None) is not None for layer in self.layers)
+        if kinds - {*_PLAIN_LAYERS, *_STATE_LAYERS} or not (has_keys or self.has_state):
             raise VkcoreError(
                 f"{name} is not supported: its cache holds something other than keys and values, convolution state "
                 "and recurrent state. Choose another model."
@@ -99,11 +104,12 @@ class Step(torch.nn.Module):
     token: torch.Tensor
     logits: torch.Tensor
 
-    def __init__(self, model: Any, probe: Probe, context: int, convention: Convention) -> None:
+    def __init__(self, model: Any, probe: Probe, context: int, convention: Convention, chunk: int) -> None:
         super().__init__()
+        ring_chunk = chunk if convention.rings else 0
         self.model, self.convention = model, convention
         self.accepted = frozenset(inspect.signature(model.forward).parameters)
-        self.layers: Any = torch.nn.ModuleList(LayerMemory(layer, context) for layer in probe.layers)
+        self.layers: Any = torch.nn.ModuleList(LayerMemory(layer, context, ring_chunk) for layer in probe.layers)
         self.states: Any = torch.nn.ModuleList(map(StateMemory, probe.layers))
         self.context = context
         self.register_buffer("token", torch.zeros((), dtype=torch.int64))
@@ -127,9 +133,14 @@ class Step(torch.nn.Module):
         self.token.copy_(token)
         return token
 
+    def whole_caches(self) -> dict[str, torch.Tensor]:
+        """The buffers that have a slot for every position of the context, by name."""
+        whole = ((index, memory) for index, memory in enumerate(self.layers) if not memory.is_ring)
+        return dict(chain.from_iterable(memory.named_buffers(f"layers.{index}") for index, memory in whole))
+
     def _placement(self, rows: int, offsets: torch.Tensor) -> dict[str, Any]:
         """The model's arguments that hold the cache and say where the new rows go."""
-        context = next((cache.shape[2] for cache in self.layers.buffers()), self.context)
+        context = next((cache.shape[2] for cache in self.whole_caches().values()), self.context)
         positions = torch.arange(rows) + offsets
         arguments: dict[str, Any] = {}
         seen: Any = offsets
@@ -142,7 +153,11 @@ class Step(torch.nn.Module):
             arguments["position_ids"] = positions[None]
         layers: list[Any] = []
         for memory, states in zip(self.layers, self.states, strict=True):
-            layer: Any = CacheLayer(memory, context, positions, seen, shown)
+            layer: Any = (
+                RingLayer(memory, positions, seen)
+                if memory.is_ring
+                else CacheLayer(memory, context, positions, seen, shown)
+            )
             if states.count:
                 state_layer = StateLayer(states, positions, seen)
                 layer = state_layer if memory.key_cache is None else HybridLayer(layer, state_layer)
