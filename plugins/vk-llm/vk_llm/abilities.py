@@ -20,6 +20,7 @@ class Abilities:
     min_context: int
     max_context: int  # if this is above `min_context`, the context is chosen when the program is loaded
     rewind: int = ANY_DISTANCE  # how many tokens it can go back from the furthest that it has read
+    overwritten: tuple[str, ...] = ()  # the buffers that keep it from going back further: states and rings
 
     def as_metadata(self) -> dict[str, str]:
         return {_KEY: json.dumps(asdict(self))}
@@ -30,8 +31,11 @@ class Abilities:
         if _KEY not in metadata:
             return None
         with failing_as("The program's description of its decoder is damaged", "Compile the model again."):
-            stored = {"rewind": ANY_DISTANCE} | json.loads(metadata[_KEY])
-            values = [stored[field.name] for field in fields(Abilities)]
-            if not all(isinstance(value, int) for value in values) or stored["chunk"] < 1:
+            stored = {"rewind": ANY_DISTANCE, "overwritten": []} | json.loads(metadata[_KEY])
+            sizes = {field.name: stored[field.name] for field in fields(Abilities)}
+            names = sizes.pop("overwritten")
+            if not all(isinstance(value, int) for value in sizes.values()) or stored["chunk"] < 1:
                 raise ValueError("its sizes are not positive integers")
-            return Abilities(*values)
+            if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+                raise ValueError("its buffers are not a list of names")
+            return Abilities(**sizes, overwritten=tuple(names))

@@ -10,7 +10,7 @@ import numpy as np
 from vk_llm.abilities import ANY_DISTANCE, Abilities
 from vk_llm.chunks import Chunk, cut, usual_lengths
 from vk_llm.errors import ContextFull
-from vk_llm.history import History, history_of
+from vk_llm.history import History, Snapshot, history_of
 from vk_llm.inputs import step_inputs
 from vk_llm.sampling import GREEDY, Sampling
 from vkcore import VkcoreError
@@ -36,6 +36,7 @@ class Decoder:
         self._pads = bool(abilities and abilities.pads)
         rewind = abilities.rewind if abilities else ANY_DISTANCE
         self._history = None if rewind == ANY_DISTANCE else history_of(model, rewind)
+        self._overwritten = abilities.overwritten if abilities else ()
         longest = min(chunk, context)
         # Nobody checked that an older program gives the same logits for other cuts, so it takes chunks as they come.
         self._lengths = usual_lengths(min(longest, abilities.chunk)) if abilities else list(range(1, longest + 1))
@@ -63,7 +64,7 @@ class Decoder:
         every token that was yielded except the last.
 
         A model with convolution or recurrent state cannot go back at all, and one with sliding windows in rings only by
-        a chunk. If the prompt goes back further, the text is read again from its start. `resume_at` tells in advance.
+        a chunk. If the prompt goes back further, the text is read again from a snapshot or from its start.
         """
         prompt = np.asarray(prompt_ids)
         if prompt.ndim != 1 or not prompt.size or prompt.dtype.kind not in "iu":
@@ -88,10 +89,17 @@ class Decoder:
     def _resumed(
         self, prompt: list[int], max_tokens: int, sampling: Sampling, position: int, history: History
     ) -> Generator[int, None, None]:
-        start = history.resume_at(prompt, position)
-        if max_tokens:
-            history.begin(prompt, position, start)
-            yield from self._tokens(np.array([history.tokens[start:]], np.int64), max_tokens, sampling, start, history)
+        if max_tokens == 0:
+            return
+        start, restored = history.begin(prompt, position)
+        for name, contents in restored.items():
+            self.model.write_buffer(name, contents)
+        text = np.array([history.tokens], np.int64)
+        if length := history.next_snapshot(start, self._lengths[-1]):
+            next(self._tokens(text[:, start:length], 1, GREEDY, start, History(0)))
+            buffers = {name: self.model.read_buffer(name) for name in self._overwritten}
+            start, history.snapshot = length, Snapshot(length, max(history.furthest, length), buffers)
+        yield from self._tokens(text[:, start:], max_tokens, sampling, start, history)
 
     def _tokens(
         self, prompt: np.ndarray, max_tokens: int, sampling: Sampling, position: int, history: History

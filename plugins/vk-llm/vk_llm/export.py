@@ -22,7 +22,7 @@ from vkcore import VkcoreError
 
 _EXAMPLE_LENGTH = 3  # torch.export treats a size as fixed if its example is 1, or if it can take only one value above 1
 # Up to this context, sliding-window layers keep every token. A ring saves little there, and it has two costs: attention
-# reads all of it whenever the window wraps, and a prompt that goes back by more than a chunk is read from its start.
+# reads all of it whenever the window wraps, and a prompt that goes back by more than a chunk is partly read again.
 _LONGEST_WITHOUT_RINGS = 8192
 _one_at_a_time = threading.RLock()  # compiling changes attributes of the model and of PyTorch for a while
 
@@ -70,7 +70,7 @@ def compile_decoder(
             if low < verdict.high and not step.whole_caches():
                 continue  # no buffer has a length to choose at load, and the next verdict has a fixed context
             rewind = 0 if probe.has_state else most if convention.rings else ANY_DISTANCE
-            abilities = Abilities(most, convention.pads, low, verdict.high, rewind)
+            abilities = Abilities(most, convention.pads, low, verdict.high, rewind, step.overwritten())
             try:
                 return _compile_step(step, abilities, texts, options)
             except VkcoreError as error:

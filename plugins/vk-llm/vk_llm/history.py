@@ -2,10 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from vkcore import VkcoreError
+
+# A snapshot lies this many tokens before a prompt's end, as a chat template may render those differently next time.
+_MARGIN = 16
+
+
+class Snapshot(NamedTuple):
+    """The buffers that later tokens overwrite, as they were after `length` tokens."""
+
+    length: int
+    furthest: int
+    buffers: dict[str, np.ndarray]
 
 
 class History:
@@ -13,7 +26,9 @@ class History:
         self.rewind = rewind  # as in Abilities
         self.tokens: list[int] = []  # the latest prompt, with all before it and all that was generated after it
         self.length = 0  # how many of them the model has read; 0 also while that is in doubt
-        self.furthest = 0  # the greatest length since the model last started over
+        self.furthest = 0  # the greatest length that has left its mark on the buffers
+        self.snapshot: Snapshot | None = None  # of a beginning of `tokens`
+        self.goes_back = False  # whether a prompt has ever gone back too far, so that snapshots may pay
 
     def check(self, position: int) -> None:
         if position > len(self.tokens):
@@ -27,18 +42,29 @@ class History:
         self.check(position)
         if position == 0:  # This trusts nothing, since it may follow a reset.
             return 0
-        shared = min(position, self.length)
         # The prompt's last token must be read now, as its logits are wanted.
-        while (
-            shared < min(self.length, position + len(prompt) - 1) and self.tokens[shared] == prompt[shared - position]
-        ):
+        shared, most = min(position, self.length), min(self.length, position + len(prompt) - 1)
+        while shared < most and self.tokens[shared] == prompt[shared - position]:
             shared += 1
-        return shared if shared >= self.furthest - self.rewind else 0
+        if shared >= self.furthest - self.rewind:
+            return shared
+        return self.snapshot.length if self.snapshot and self.snapshot.length <= shared else 0
 
-    def begin(self, prompt: list[int], position: int, start: int) -> None:
-        """Call this before the model reads from `start`."""
+    def begin(self, prompt: list[int], position: int) -> tuple[int, dict[str, np.ndarray]]:
+        """Takes on a prompt. Returns where the model must start to read, and the buffers to restore before that."""
+        start = self.resume_at(prompt, position)
+        restored: dict[str, np.ndarray] = {}
+        is_too_far = start < self.furthest - self.rewind
+        self.goes_back |= is_too_far and position > 0
         self.length = 0
-        self.tokens, self.furthest = self.tokens[:position] + prompt, self.furthest if start else 0
+        if self.snapshot and self.snapshot.length > start:
+            self.snapshot = None
+        if start == 0:
+            self.furthest = 0
+        elif is_too_far and self.snapshot:
+            _, self.furthest, restored = self.snapshot
+        self.tokens = self.tokens[:position] + prompt
+        return start, restored
 
     def add(self, token: int, is_read: bool) -> None:
         """Call this once the model has read all before a token that it generated. A queued step may read that too."""
@@ -46,6 +72,12 @@ class History:
         length = len(self.tokens) - (not is_read)
         self.furthest = max(self.furthest, length)
         self.length = length
+
+    def next_snapshot(self, start: int, worth: int) -> int:
+        """Where to take a snapshot while reading the prompt from `start`, or 0 if it would not save `worth` tokens."""
+        length = len(self.tokens) - _MARGIN
+        saved = length - (self.snapshot.length if self.snapshot else 0)
+        return length if self.goes_back and length > start and saved >= worth else 0
 
 
 _histories: WeakKeyDictionary[Any, History] = WeakKeyDictionary()

@@ -138,6 +138,12 @@ class Step(torch.nn.Module):
         whole = ((index, memory) for index, memory in enumerate(self.layers) if not memory.is_ring)
         return dict(chain.from_iterable(memory.named_buffers(f"layers.{index}") for index, memory in whole))
 
+    def overwritten(self) -> tuple[str, ...]:
+        """The names of the buffers in which later tokens replace what earlier ones left: states and rings."""
+        buffers = chain(self.layers.named_buffers("layers"), self.states.named_buffers("states"))
+        whole = self.whole_caches()
+        return tuple(name for name, _ in buffers if name not in whole)
+
     def _placement(self, rows: int, offsets: torch.Tensor) -> dict[str, Any]:
         """The model's arguments that hold the cache and say where the new rows go."""
         context = next((cache.shape[2] for cache in self.whole_caches().values()), self.context)

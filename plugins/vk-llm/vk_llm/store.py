@@ -33,6 +33,8 @@ def load(recipe: Recipe, entry: Entry, device: int | str | None, prompt_length: 
         console.note(f"These ops run in PyTorch, on the CPU, which is slow: {', '.join(entry.cpu_ops)}.")
     if SAMPLE in entry.cpu_ops:
         importlib.import_module("vk_llm.torch_op")
+    if any(op.startswith("vk_") and op != SAMPLE for op in entry.cpu_ops):
+        importlib.import_module("vk_llm.stand_ins").installed()  # Importing a plugin's stand-ins defines their ops.
     try:
         return _load(entry, device, prompt_length)
     except VkcoreError:

@@ -15,8 +15,9 @@ import vkcore
 from vkcore.compiler.capture import small_sizes
 from vkcore.testing import assert_same
 
-MECHANISMS = ["lfm2", "qwen3_5_text", "mamba", "falcon_h1", "kimi_linear"]
+MECHANISMS = ["lfm2", "qwen3_5_text", "mamba", "falcon_h1"]
 OTHERS = ["qwen3_next", "olmo_hybrid", "falcon_mamba", "jamba", "mamba2", "bamba", "granitemoehybrid", "nemotron_h"]
+OTHERS += ["kimi_linear", "zamba2"]
 CONTEXT = 48
 
 
@@ -32,9 +33,7 @@ def assert_decodes(program, reference, tolerance=None, **options):
             assert_same(torch.tensor(decoder.logits()), expected, tolerance)
 
 
-@pytest.mark.parametrize(
-    "kind", [*MECHANISMS, *(pytest.param(kind, marks=pytest.mark.slow) for kind in (*OTHERS, "zamba2"))]
-)
+@pytest.mark.parametrize("kind", [*MECHANISMS, *(pytest.param(kind, marks=pytest.mark.slow) for kind in OTHERS)])
 def test_a_family_runs_wholly_on_the_gpu(shrunk, kind, monkeypatch):
     model, trials = shrunk(kind), []
     monkeypatch.setattr(small_sizes, "agrees_at", lambda *args: trials.append(args))

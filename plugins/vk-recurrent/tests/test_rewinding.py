@@ -3,13 +3,14 @@
 import io
 import itertools
 import random
+import subprocess
 import sys
 from contextlib import closing
 
 import pytest
-import tokenizers
 import torch
 import transformers
+from tokenizers.pre_tokenizers import ByteLevel
 from vk_llm import console
 from vk_llm.commands import chat
 from vk_llm.decoder import ContextFull, Decoder
@@ -121,7 +122,7 @@ def test_a_full_context_and_a_position_past_the_text(decoder, check):
     tokens = []
     with pytest.raises(ContextFull):
         tokens.extend(decoder.generate(PROMPT * 5, 99))
-    check((PROMPT * 5 + tokens)[:60], 58, start=0)
+    check((PROMPT * 5 + tokens)[:60], 58)
     with pytest.raises(vkcore.VkcoreError, match="has read only 62 tokens"):
         decoder.generate([1], 1, position=63)
 
@@ -130,6 +131,19 @@ def test_two_decoders_over_one_model(decoder, check):
     text = check(PROMPT, 0)
     check([*PROMPT, 1, 2, 3], 0, decoder=Decoder(decoder.model, context=CONTEXT, chunk=CHUNK, prepare=False))
     check([*text, 4], len(PROMPT), start=0)
+
+
+def test_a_snapshot_spares_reading_all_of_the_text_again(decoder, check):
+    text = check(PROMPT, 0)
+    text = check([*text[:9], *range(30, 51)], 9, start=0)  # 30 tokens, so the snapshot is at 14
+    text = check([*text[:28], 1, 2, 3], 28, start=14)
+    text = check([*text[:29], *range(60, 73)], 29, start=14)  # 42 tokens, which moves it to 26
+    text = check([*text[:26], 5], 26, start=26)
+    text = check([*text[:25], 6, 7], 25, start=0)
+    text = check([*text, *range(20)], len(text) - 1)
+    decoder.model.reset()
+    text = check(text[:20], 0, start=0)
+    check([*text[:19], 8], 19, start=0)
 
 
 def test_random_edits(decoder, check):
@@ -146,11 +160,20 @@ def test_random_edits(decoder, check):
 @pytest.fixture(scope="module")
 def tokenizer():
     """One token a byte."""
-    pieces = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "<s>", "</s>"]
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({piece: at for at, piece in enumerate(pieces)}, []))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    vocabulary = dict(zip([*sorted(ByteLevel.alphabet()), "<s>", "<|endoftext|>"], itertools.count()))
+    return transformers.GPT2Tokenizer(vocab=vocabulary, merges=[])
+
+
+@pytest.mark.slow
+def test_a_cached_model_runs_with_the_plugin_disabled(reference, greedy, tokenizer, tmp_path, monkeypatch):
+    reference.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    monkeypatch.setenv("VKCORE_DISABLE", "vk-recurrent")
+    command = [sys.executable, "-m", "vkcore.cli", "generate", str(tmp_path), "Hi", "--raw", "--max-tokens", "4"]
+    for _ in range(2):
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.stdout.strip() == tokenizer.decode(greedy(tokenizer.encode("Hi"), 4)[0]), done.stderr
+    assert "vk_recurrent" in done.stderr and "Compiling" not in done.stderr
 
 
 @pytest.mark.parametrize("template, computed", [(TEMPLATE, 9), (FORGETFUL_TEMPLATE, 21)])
