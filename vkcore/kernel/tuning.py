@@ -321,4 +321,7 @@ class Tuning:
 
 
 # A software driver takes many seconds to compile a large tile, and gains little from it.
-SOFTWARE = Tuning(tiles=Tiles(shapes=Tiles().shapes[-2:]))
+SOFTWARE = Tuning(
+    grouped=Grouped(shapes=Grouped().shapes[:1], direct_shapes=Grouped().direct_shapes[:1]),
+    tiles=Tiles(shapes=Tiles().shapes[-2:]),
+)

@@ -185,6 +185,22 @@ class Picked(nn.Module):
         return self.finish(torch.bmm(x.expand(3, -1, -1), self.stack))[chosen, torch.arange(4)[:, None] * self.step]
 
 
+def test_experts_with_no_gate_and_no_sum():
+    model = Picked(lambda y: y.relu().square(), 1)
+    program = assert_matches_eager(model, (torch.randn(4, 32), torch.randint(3, (4, 2))))
+    assert computing_ops(program) == {PRODUCT: 1}
+
+
+def test_calibrating_still_packs_the_experts():
+    model = Experts("all")
+    plain, calibrated = (
+        vkcore.compile(model, arguments(model, 2), quantize="int4", calibration=samples)
+        for samples in (None, [arguments(model, 2)])
+    )
+    assert any(node.op == f"{PRODUCT}/packed" for node in calibrated.graph.nodes)
+    assert calibrated.report.ops == plain.report.ops
+
+
 @pytest.mark.parametrize(("finish", "step"), [(lambda y: y.softmax(0), 1), (lambda y: y.flip(1), 1), (torch.tanh, -1)])
 def test_results_that_mix_experts_or_tokens_are_left_alone(finish, step):
     assert_does_not_fire("vk-experts", Picked(finish, step), (torch.randn(4, 32), torch.randint(3, (4, 2))))

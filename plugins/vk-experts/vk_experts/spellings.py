@@ -18,7 +18,10 @@ def find_products(graph: Graph, context: PassContext) -> int:
     count = 0
     for node in graph.find(_BMM, INDEX, *_GROUPED):
         rewrite = {_BMM: _gathered, INDEX: _picked}.get(node.op, _grouped)
+        size = len(graph)
         if result := rewrite(graph, context, node):
+            for added in graph.newest(len(graph) - size):
+                added.scope = node.scope
             graph.replace(node.output, result)
             count += 1
     graph.remove_dead()

@@ -6,10 +6,12 @@
 //
 // A sum over experts is one long product: their rows, end to end, times their inputs, each scaled by its share.
 const uint LENGTH = SUMMED * BLOCKS, STEP = LANES * UNROLL, ROWS = PAIRED ? 2u : 1u, SUBGROUPS = WORKGROUP / SUBGROUP;
-const uint STAGING_LOADS = 2u;
+const uint BATCH = 4u * LENGTH > WORKGROUP ? 2u : 1u;  // the words of x that a thread loads at once
 shared float squares_of_subgroup[SUBGROUPS];
 shared uint experts[SUMMED];
 Block blocks[UNROLL * ROWS];
+vec4 x_quads[2u * BATCH], gain_quads[2u * BATCH];
+float x_shares[BATCH];
 uint first_pair, only_expert;
 
 uint expert_in(uint slot) { return SUMMED == 1u ? only_expert : experts[slot]; }
@@ -23,23 +25,32 @@ void fetch_weights(uint col, uint first_block) {
     }
 }
 
-// Copies blocks of x to shared memory. Returns this thread's part of the sum of squares.
+// Loads this thread's part of the batch of x that begins at word `first`. A word is eight elements.
+void fetch_x(uint first) {
+    [[unroll]] for (uint i = 0u; i < 2u * BATCH; i++) {
+        uint word = min(first + i / 2u * WORKGROUP + local_index(), 4u * LENGTH - 1u);
+        uint slot = word / (4u * BLOCKS), quad = word % (4u * BLOCKS) * 2u + i % 2u;
+        x_quads[i] = read_float4(x, X_TYPE, (first_pair + slot) / FAN * (8u * BLOCKS) + quad);
+        gain_quads[i] = GAINS_TYPE == NONE ? vec4(1.0) : read_float4(gains, GAINS_TYPE, quad);
+        if (i % 2u == 0u) x_shares[i / 2u] = share_in(slot);
+    }
+}
+
+// Copies blocks of x to shared memory. The very first batch must have been fetched. Returns this thread's part of the
+// sum of squares.
 float stage_x(uint first_block) {
     uint words = 4u * min(STAGED, LENGTH - first_block);
     float squares = 0.0;
-    for (uint first = local_index(); first < words; first += STAGING_LOADS * WORKGROUP) {
-        vec4 values[2u * STAGING_LOADS], factors[2u * STAGING_LOADS];
-        [[unroll]] for (uint i = 0u; i < 2u * STAGING_LOADS; i++) {
-            uint word = 4u * first_block + min(first + i / 2u * WORKGROUP, words - 1u);
-            uint slot = word / (4u * BLOCKS), quad = word % (4u * BLOCKS) * 2u + i % 2u;
-            values[i] = read_float4(x, X_TYPE, (first_pair + slot) / FAN * (8u * BLOCKS) + quad);
-            factors[i] = (GAINS_TYPE == NONE ? vec4(1.0) : read_float4(gains, GAINS_TYPE, quad)) * share_in(slot);
+    for (uint first = 0u; first < words; first += BATCH * WORKGROUP) {
+        if (BATCH * WORKGROUP < 4u * LENGTH || STAGED < LENGTH) {
+            if (first_block + first > 0u) fetch_x(4u * first_block + first);
         }
-        [[unroll]] for (uint i = 0u; i < 2u * STAGING_LOADS; i += 2u) {
-            uint word = first + i / 2u * WORKGROUP;
+        [[unroll]] for (uint i = 0u; i < BATCH; i++) {
+            uint word = first + i * WORKGROUP + local_index();
             if (word >= words) continue;
-            if (NORM) squares += dot(values[i], values[i]) + dot(values[i + 1u], values[i + 1u]);
-            stage_word(word / 4u, word % 4u, values[i] * factors[i], values[i + 1u] * factors[i + 1u]);
+            vec4 low = x_quads[2u * i], high = x_quads[2u * i + 1u];
+            if (NORM) squares += dot(low, low) + dot(high, high);
+            stage_word(word / 4u, word % 4u, low * gain_quads[2u * i] * x_shares[i], high * gain_quads[2u * i + 1u] * x_shares[i]);
         }
     }
     return squares;
@@ -50,6 +61,7 @@ void multiply() {
     uint row = group_index() / across, lane = local_index() % LANES;
     uint result = group_index() % across * (WORKGROUP / LANES) + local_index() / LANES, col = min(result, width - 1u) * ROWS;
     first_pair = row * SUMMED;
+    fetch_x(0u);  // It is asked for first, so that it can be staged while the weights arrive.
     if (SUMMED == 1u) {
         only_expert = expert_of(first_pair);
     } else {
