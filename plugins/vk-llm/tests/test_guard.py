@@ -32,6 +32,13 @@ def make(kind, **fields):
         ("gpt2", {}, 5000, Convention(pads=True)),  # more than it has positions for
         ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 32}, 64, Convention()),
         ("roberta", {"is_decoder": True}, 64, Convention(gives_positions=False)),
+        ("llama", {"max_position_embeddings": 300, "rope_parameters": DYNAMIC}, 300, Convention(pads=True)),
+        (
+            "llama",
+            {"max_position_embeddings": 300, "rope_parameters": DYNAMIC},
+            301,
+            Convention(pads=True, takes_length=True),
+        ),
         ("gpt_neo", LOCAL, 256, Convention(pads=True)),
         ("gpt_neo", LOCAL, 257, Convention(aligns_right=True)),
     ],
@@ -45,19 +52,9 @@ def test_a_verdict_covers_only_the_contexts_that_it_is_right_for():
     assert next(guard.verdicts(make("llama"), 100, 2048)) == guard.Verdict(Convention(pads=True), 1, 2048)
 
 
-@pytest.mark.parametrize(
-    "kind, fields, limit",
-    [
-        ("llama", {"max_position_embeddings": 3000, "rope_parameters": DYNAMIC}, 3000),
-        (
-            "phi3",
-            {"max_position_embeddings": 9000, "original_max_position_embeddings": 40, "rope_parameters": LONG},
-            40,
-        ),
-    ],
-)
-def test_rotary_rates_that_follow_the_length_limit_the_context(kind, fields, limit):
-    model = make(kind, **fields)
+def test_rotary_rates_that_switch_at_a_length_limit_the_context():
+    limit = 40
+    model = make("phi3", max_position_embeddings=9000, original_max_position_embeddings=limit, rope_parameters=LONG)
     with pytest.raises(ContextTooLong, match=f"differ from those of Transformers.*context of at most {limit}\\."):
         compile_decoder(model, context=limit + 1)
     assert next(guard.verdicts(model, limit)).convention.pads

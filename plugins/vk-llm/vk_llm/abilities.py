@@ -21,6 +21,8 @@ class Abilities:
     max_context: int  # if this is above `min_context`, the context is chosen when the program is loaded
     rewind: int = ANY_DISTANCE  # how many tokens it can go back from the furthest that it has read
     overwritten: tuple[str, ...] = ()  # the buffers that keep it from going back further: states and rings
+    # Unless this is 0, the program takes the text's length, and its cache depends on that for any longer text.
+    steady_length: int = 0
 
     def as_metadata(self) -> dict[str, str]:
         return {_KEY: json.dumps(asdict(self))}
@@ -31,7 +33,7 @@ class Abilities:
         if _KEY not in metadata:
             return None
         with failing_as("The program's description of its decoder is damaged", "Compile the model again."):
-            stored = {"rewind": ANY_DISTANCE, "overwritten": []} | json.loads(metadata[_KEY])
+            stored = {"rewind": ANY_DISTANCE, "overwritten": [], "steady_length": 0} | json.loads(metadata[_KEY])
             sizes = {field.name: stored[field.name] for field in fields(Abilities)}
             names = sizes.pop("overwritten")
             if not all(isinstance(value, int) for value in sizes.values()) or stored["chunk"] < 1:

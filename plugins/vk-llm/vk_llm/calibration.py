@@ -71,6 +71,8 @@ def step_calls(texts: list[np.ndarray], abilities: Abilities) -> Iterator[dict[s
             tokens = text[None, start : start + abilities.chunk]
             inputs = step_inputs(tokens, 0, GREEDY, tokens.size if abilities.pads else None)
             call: dict[str, Any] = dict(zip(("tokens", "use_sampled", "control"), inputs, strict=True))
+            if abilities.steady_length:
+                call["text_length"] = np.array(tokens.size, np.int64)
             if abilities.min_context < abilities.max_context:  # Attending to a long and empty cache wastes time.
                 call[CONTEXT_SIZE] = max(tokens.size, abilities.min_context)
             yield call

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vk_llm.abilities import ANY_DISTANCE, Abilities
+from vk_llm.abilities import Abilities
 from vk_llm.chunks import Chunk, cut, usual_lengths
 from vk_llm.errors import ContextFull
 from vk_llm.history import History, Snapshot, history_of
@@ -34,8 +34,8 @@ class Decoder:
         self.model, self.context, self.chunk = model, context, chunk
         abilities = Abilities.read(model.metadata)
         self._pads = bool(abilities and abilities.pads)
-        rewind = abilities.rewind if abilities else ANY_DISTANCE
-        self._history = None if rewind == ANY_DISTANCE else history_of(model, rewind)
+        self._takes_length = bool(abilities and abilities.steady_length)
+        self._history = history_of(model, abilities)
         self._overwritten = abilities.overwritten if abilities else ()
         longest = min(chunk, context)
         # Nobody checked that an older program gives the same logits for other cuts, so it takes chunks as they come.
@@ -53,7 +53,7 @@ class Decoder:
         if prompt_length is not None:
             lengths = {1, *(chunk.rows for chunk in cut(max(prompt_length, 0), self._lengths, self._pads))}
         blanks = [np.zeros((1, rows), np.int64) for rows in sorted(lengths)]
-        self.model.prepare([self._inputs(tokens, 0, GREEDY, tokens.size) for tokens in blanks], progress)
+        self.model.prepare([self._inputs(tokens, 0, GREEDY, tokens.size, tokens.size) for tokens in blanks], progress)
 
     def generate(
         self, prompt_ids: Sequence[int] | np.ndarray, max_tokens: int, sampling: Sampling = GREEDY, position: int = 0
@@ -135,14 +135,18 @@ class Decoder:
         self, prompt: np.ndarray, chunks: list[Chunk], max_tokens: int, sampling: Sampling, position: int
     ) -> Iterator[Any]:
         """Submits one call of the model each time that it is advanced."""
-        for start, count, rows in chunks:
-            yield self.model.submit(*self._inputs(prompt[:, start : start + count], position + start, sampling, rows))
         end = position + prompt.size
+        for start, count, rows in chunks:
+            tokens = prompt[:, start : start + count]
+            yield self.model.submit(*self._inputs(tokens, position + start, sampling, rows, end))
         for place in range(end, min(end + max_tokens - 1, self.context)):
-            yield self.model.submit(*step_inputs(None, place, sampling))
+            yield self.model.submit(*self._inputs(None, place, sampling, 1, place + 1))
 
-    def _inputs(self, tokens: np.ndarray, position: int, sampling: Sampling, rows: int) -> tuple[np.ndarray, ...]:
-        return step_inputs(tokens, position, sampling, rows if self._pads else None)
+    def _inputs(
+        self, tokens: np.ndarray | None, position: int, sampling: Sampling, rows: int, text_length: int
+    ) -> tuple[np.ndarray, ...]:
+        length = text_length if self._takes_length else None
+        return step_inputs(tokens, position, sampling, rows if self._pads else None, length)
 
 
 def check_sizes(context: int, chunk: int) -> None:

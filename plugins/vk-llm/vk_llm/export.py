@@ -70,7 +70,8 @@ def compile_decoder(
             if low < verdict.high and not step.whole_caches():
                 continue  # no buffer has a length to choose at load, and the next verdict has a fixed context
             rewind = 0 if probe.has_state else most if convention.rings else ANY_DISTANCE
-            abilities = Abilities(most, convention.pads, low, verdict.high, rewind, step.overwritten())
+            steady_length = step.rope.steady_length if step.rope else 0
+            abilities = Abilities(most, convention.pads, low, verdict.high, rewind, step.overwritten(), steady_length)
             try:
                 return _compile_step(step, abilities, texts, options)
             except VkcoreError as error:
@@ -86,9 +87,9 @@ def _compile_step(
     step: Step, abilities: Abilities, texts: list[np.ndarray] | None, options: dict[str, Any]
 ) -> vkcore.Program:
     rows = _EXAMPLE_LENGTH if abilities.pads else None
-    example = step_inputs(np.zeros((1, _EXAMPLE_LENGTH), np.int64), 0, GREEDY, rows)
+    example = step_inputs(np.zeros((1, _EXAMPLE_LENGTH), np.int64), 0, GREEDY, rows, abilities.steady_length or None)
     length = torch.export.Dim("length", min=1, max=max(abilities.chunk, _EXAMPLE_LENGTH))
-    shapes = ({1: length}, None, {0: length + SETTINGS_SIZE} if abilities.pads else None)
+    shapes = ({1: length}, None, {0: length + SETTINGS_SIZE} if abilities.pads else None, None)[: len(example)]
     options = options | {"metadata": {**(options.get("metadata") or {}), **abilities.as_metadata()}}
     if abilities.min_context < abilities.max_context:
         context = torch.export.Dim(CONTEXT_SIZE, min=abilities.min_context, max=abilities.max_context)

@@ -153,7 +153,8 @@ class _Trial:
         with exportable(self.twin), _as_if_exporting():
             for start, end in zip((0, *ends), ends, strict=False):
                 rows = end - start + _PADDING * (end - start > 1) if convention.pads else None
-                step(*map(torch.tensor, step_inputs(ids[:, start:end].numpy(), start, GREEDY, rows)))
+                text_length = count if convention.takes_length else None
+                step(*map(torch.tensor, step_inputs(ids[:, start:end].numpy(), start, GREEDY, rows, text_length)))
                 if not (step.logits - expected[end - 1]).abs().max() <= _TOLERANCE * expected.abs().max():
                     return False
         return True

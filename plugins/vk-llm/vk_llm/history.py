@@ -1,4 +1,4 @@
-"""What a model has read, for models that cannot go back to any position: those with recurrent state or with rings."""
+"""What a model has read, for models whose cache cannot always be reused from any position."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from vk_llm.abilities import ANY_DISTANCE, Abilities
 from vkcore import VkcoreError
 
 # A snapshot lies this many tokens before a prompt's end, as a chat template may render those differently next time.
@@ -22,8 +23,8 @@ class Snapshot(NamedTuple):
 
 
 class History:
-    def __init__(self, rewind: int) -> None:
-        self.rewind = rewind  # as in Abilities
+    def __init__(self, rewind: int, steady_length: int = 0) -> None:
+        self.rewind, self.steady_length = rewind, steady_length  # as in Abilities
         self.tokens: list[int] = []  # the latest prompt, with all before it and all that was generated after it
         self.length = 0  # how many of them the model has read; 0 also while that is in doubt
         self.furthest = 0  # the greatest length that has left its mark on the buffers
@@ -41,6 +42,8 @@ class History:
         """Where the model must start to read, for `prompt` to follow the first `position` tokens."""
         self.check(position)
         if position == 0:  # This trusts nothing, since it may follow a reset.
+            return 0
+        if 0 < self.steady_length < max(self.furthest, position + len(prompt)):
             return 0
         # The prompt's last token must be read now, as its logits are wanted.
         shared, most = min(position, self.length), min(self.length, position + len(prompt) - 1)
@@ -77,12 +80,15 @@ class History:
         """Where to take a snapshot while reading the prompt from `start`, or 0 if it would not save `worth` tokens."""
         length = len(self.tokens) - _MARGIN
         saved = length - (self.snapshot.length if self.snapshot else 0)
-        return length if self.goes_back and length > start and saved >= worth else 0
+        return length if self.goes_back and not self.steady_length and length > start and saved >= worth else 0
 
 
 _histories: WeakKeyDictionary[Any, History] = WeakKeyDictionary()
 
 
-def history_of(model: Any, rewind: int) -> History:
-    """The state belongs to the loaded model, so all decoders over one model share its history."""
-    return _histories.setdefault(model, History(rewind))
+def history_of(model: Any, abilities: Abilities | None) -> History | None:
+    """Returns None if the model needs none. All decoders over one loaded model share its history."""
+    if abilities is None or (abilities.rewind == ANY_DISTANCE and not abilities.steady_length):
+        return None
+    rewind = abilities.max_context if abilities.rewind == ANY_DISTANCE else abilities.rewind
+    return _histories.setdefault(model, History(rewind, abilities.steady_length))

@@ -13,6 +13,7 @@ import transformers
 from transformers import cache_utils
 
 from vk_llm.dry_run import dry_run, needs_dry_run
+from vk_llm.dynamic_rope import DynamicRope
 from vk_llm.errors import failing_as
 from vk_llm.kv_cache import CacheLayer, LayerMemory, RingLayer, window_of
 from vk_llm.sampling import SETTINGS_SIZE
@@ -42,10 +43,18 @@ class Convention:
     aligns_right: bool = False
     # Each sliding-window layer holds only its window and a chunk, in a ring. Its mask is told where each token lies.
     rings: bool = False
+    # The step is told the length of the whole prompt, and works out the rates of a `dynamic` rotary embedding from it.
+    takes_length: bool = False
 
 
 # The fastest comes first.
-CONVENTIONS = (Convention(pads=True), Convention(), Convention(gives_positions=False), Convention(aligns_right=True))
+CONVENTIONS = (
+    Convention(pads=True),
+    Convention(),
+    Convention(gives_positions=False),
+    Convention(aligns_right=True),
+    Convention(pads=True, takes_length=True),
+)
 RING_CONVENTIONS = (Convention(pads=True, rings=True), Convention(rings=True))
 
 
@@ -112,10 +121,13 @@ class Step(torch.nn.Module):
         self.layers: Any = torch.nn.ModuleList(LayerMemory(layer, context, ring_chunk) for layer in probe.layers)
         self.states: Any = torch.nn.ModuleList(map(StateMemory, probe.layers))
         self.context = context
+        self.rope = DynamicRope(model) if convention.takes_length else None
         self.register_buffer("token", torch.zeros((), dtype=torch.int64))
         self.register_buffer("logits", torch.zeros(probe.vocabulary, dtype=torch.float32))
 
-    def forward(self, tokens: torch.Tensor, use_sampled: torch.Tensor, control: torch.Tensor) -> torch.Tensor:
+    def forward(
+        self, tokens: torch.Tensor, use_sampled: torch.Tensor, control: torch.Tensor, text_length: Any = None
+    ) -> torch.Tensor:
         offsets = control[SETTINGS_SIZE:] if self.convention.pads else control[SETTINGS_SIZE]
         arguments = self._placement(tokens.shape[1], offsets)
         arguments |= {"input_ids": torch.where(use_sampled, self.token, tokens), "use_cache": True}
@@ -123,9 +135,11 @@ class Step(torch.nn.Module):
             arguments["logits_to_keep"] = 1
         # The compiler folds these casts away, so no float32 copy of the checkpoint is ever made.
         tensors = chain(self.model.named_parameters(), self.model.named_buffers())
-        widened = {name: x.float() for name, x in tensors if x.dtype in (torch.float16, torch.bfloat16)}
-        if widened:
-            logits = torch.func.functional_call(self.model, widened, kwargs=arguments).logits[0, -1]
+        replaced = {name: x.float() for name, x in tensors if x.dtype in (torch.float16, torch.bfloat16)}
+        if self.rope:
+            replaced |= self.rope.rates(text_length)
+        if replaced:
+            logits = torch.func.functional_call(self.model, replaced, kwargs=arguments).logits[0, -1]
         else:
             logits = self.model(**arguments).logits[0, -1]
         token = sample(logits, control[:SETTINGS_SIZE])
