@@ -36,7 +36,7 @@ import vkcore
 from vkcore.runtime.profiling import profile
 
 TOLERANCE = 0.02  # of the largest logit
-WARM_SECONDS = 0.4  # A card that has been idle needs some time to raise its clocks.
+WARM_SECONDS = 0.6  # A card that has been idle needs some time to raise its clocks.
 ALL_ROWS = (
     "smollm2-135m",
     "llama-3.2-1b:Q4_0:decode,prefill,deep,long,lengths",
@@ -120,7 +120,9 @@ def time_ours(variant: Variant, folder: Path, labels: list[str], repeats: Repeat
             decoder = Decoder(model, context=context, prepare=new_lengths.LABEL in own)
             shared = names | {"load s": loaded - start, "prepare s": time.perf_counter() - loaded}
             if new_lengths.LABEL in own:
-                results[new_lengths.LABEL] = new_lengths.time_lengths(decoder, vocab, min(repeats.runs, 3))
+                results[new_lengths.LABEL] = new_lengths.time_lengths(
+                    decoder, vocab, min(repeats.runs, 3), WARM_SECONDS
+                )
             for label, work in WORKS.items():
                 if label in own:
                     results[label] = time_work(decoder, work, vocab, repeats.of(work))

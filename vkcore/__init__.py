@@ -9,10 +9,11 @@ if TYPE_CHECKING:
     from vkcore.compiler import compile
     from vkcore.hookspecs import hookimpl
     from vkcore.program.program import Program
+    from vkcore.runtime.devices import device_memory
     from vkcore.runtime.memory.device_tensor import DeviceTensor
     from vkcore.runtime.model import Model, load
 
-__all__ = ["DeviceTensor", "Model", "Program", "VkcoreError", "compile", "hookimpl", "load"]
+__all__ = ["DeviceTensor", "Model", "Program", "VkcoreError", "compile", "device_memory", "hookimpl", "load"]
 
 # Imported on first use, so that the command line starts fast.
 _HOMES = {
@@ -20,6 +21,7 @@ _HOMES = {
     "Model": "vkcore.runtime.model",
     "Program": "vkcore.program.program",
     "compile": "vkcore.compiler",
+    "device_memory": "vkcore.runtime.devices",
     "hookimpl": "vkcore.hookspecs",
     "load": "vkcore.runtime.model",
 }

@@ -33,7 +33,6 @@ from vkcore.records import (
     ResizeFn,
 )
 from vkcore.records.bounds import Bound
-from vkcore.runtime.devices import device_memory
 
 __all__ = [
     "DEQUANTIZE",
@@ -71,7 +70,6 @@ __all__ = [
     "VkcoreError",
     "WeightFormat",
     "cache_folder",
-    "device_memory",
     "fits",
     "from_torch",
     "hookimpl",

@@ -9,7 +9,7 @@ import numpy as np
 
 # A smaller share takes less time to copy than its thread takes to wake, above all on a virtual machine.
 # Writes to a device's memory are the slower, so there threads pay sooner.
-_SHARE_TO_DEVICE, _SHARE_TO_HOST = 2 << 20, 8 << 20
+_SHARE_TO_DEVICE, _SHARE_TO_HOST = 2 << 20, 3 << 20
 _MAX_THREADS = 4
 
 

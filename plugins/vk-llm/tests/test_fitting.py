@@ -8,8 +8,7 @@ from vk_llm.commands import Precision, Quantize, generate
 from vk_llm.recipe import Recipe
 from vk_llm.source import Source
 
-from vkcore import VkcoreError
-from vkcore.plugin import device_memory
+from vkcore import VkcoreError, device_memory
 
 TEXT = {"vocab_size": 264, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 16}
 TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 96, "initializer_range": 0.2}

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+import vkcore
 from vk_llm.model_classes import auto_class, text_modules
 from vk_llm.recipe import Recipe
 from vkcore import VkcoreError
-from vkcore.plugin import device_memory
 
 # The options that choose how float weights are stored, with the least bits that a weight then takes.
 _BITS = {"--precision fp32": 32, "--precision fp16": 16, "--quantize int8": 8.5, "--quantize int4": 4.5}
@@ -23,7 +23,7 @@ _SHARE_FOR_WEIGHTS = 0.9  # An option is suggested only if it leaves the rest fo
 
 def check_fit(config: Any, recipe: Recipe, device: int | str | None, is_quantized: bool, own_precision: str) -> None:
     """`own_precision` is the one that float weights get if the recipe names none."""
-    name, memory = device_memory(device)
+    name, memory = vkcore.device_memory(device)
     try:
         count = count_weights(config, recipe)
     except Exception:  # The model's own code may need real tensors. If it is broken, loading will say how.
