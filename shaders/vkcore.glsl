@@ -85,9 +85,9 @@ uint vk_pack_halves(vec2 x) {
 }
 #define packHalf2x16 vk_pack_halves
 
-// The value of x after a trip through a tensor of a float type.
+// The value of x after a trip through a tensor of a float type. NVIDIA's compiler would drop a packHalf2x16 here.
 float round_to(int type, float x) {
-    return type == F16 ? unpackHalf2x16(VK_PACKING_ROUNDS ? packHalf2x16(vec2(x)) : half_bits(x)).x : type == BF16 ? uintBitsToFloat(bfloat_bits(x) << 16) : x;
+    return type == F16 ? unpackHalf2x16(half_bits(x)).x : type == BF16 ? uintBitsToFloat(bfloat_bits(x) << 16) : x;
 }
 vec2 unpack_pair(int type, uint bits) {
     return type == F16 ? unpackHalf2x16(bits) : uintBitsToFloat(uvec2(bits << 16, bits & 0xFFFF0000u));
