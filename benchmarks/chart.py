@@ -15,7 +15,7 @@ def main() -> None:
     rows = [row for row in json.loads(Path(source).read_text()) if "llama.cpp" in row]
     rows.sort(key=lambda row: row["work"])
     ratios = [row["ours"] / row["llama.cpp"] for row in rows]
-    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+    figure = Figure(figsize=(7.5, 1 + 0.27 * len(rows)), layout="constrained")
     axes = figure.subplots()
     colours = ["#2a6fb0" if row["work"].startswith("decode") else "#d9822b" for row in rows]
     bars = axes.barh([f"{row['work']}, {row['shape']}, {row['weights']}" for row in rows], ratios, color=colours)
