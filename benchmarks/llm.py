@@ -203,7 +203,9 @@ def main() -> None:
     )
     parser.add_argument("rows", nargs="*", default=ALL_ROWS, metavar="SHAPE[:WEIGHTS[:WORK]]")
     parser.add_argument("--no-peer", dest="peer", action="store_false", help="do not run llama-bench")
-    parser.add_argument("--ablate", action="store_true", help="also time the rows with each optimisation off")
+    parser.add_argument(
+        "--ablate", nargs="?", const="", metavar="SHAPE", help="also time SHAPE, or all rows, with each part off"
+    )
     parser.add_argument("--rounds", type=int, default=3, help="a figure is the best of this many rounds")
     parser.add_argument("--runs", type=int, default=7, help="a round is the median of this many runs")
     parser.add_argument("--json", type=Path, help="write the rows to this file")
@@ -212,7 +214,9 @@ def main() -> None:
     parser.add_argument("--prepare-only", action="store_true", help="fill the folder of --keep, and time nothing")
     options = parser.parse_args()
     try:
-        wanted = read_rows(options.rows, options.ablate)
+        wanted = read_rows(options.rows, ablate=options.ablate == "")
+        if options.ablate:
+            wanted = read_rows([options.ablate], ablate=True) | wanted
     except ValueError as error:
         parser.error(str(error))
     with tempfile.TemporaryDirectory() as temporary:
