@@ -1,8 +1,8 @@
 """Every number that was chosen to suit a device, with the reason for it.
 
 A kernel reads the fields of `Tuning` through `call.features.tuning`, so each device can be given its own. Today all
-GPUs get the defaults, which were measured on NVIDIA's H100 and H200. The groups are kinds of work, and any
-plugin's kernel that does such work may use them.
+GPUs get the defaults, which were measured on NVIDIA's H100 and H200, except those of `Grouped` and `Recurrence`.
+The groups are kinds of work, and any plugin's kernel that does such work may use them.
 
 The constants before the classes cannot differ between devices, because they are needed before a device is known or
 are built into a shader.
@@ -44,9 +44,8 @@ LONGEST_LOOP = 60_000  # The iterations of a kernel that has only one loop.
 LONGEST_TILE_DEPTH = 8192  # The depth that one workgroup sums in a tiled product without matrix units.
 LONGEST_DOT_PRODUCT = 1 << 15  # The depth that one thread or subgroup sums in a product without tiles.
 LONGEST_PACKED_DOT_PRODUCT = 1 << 17  # The same for packed weights, of which one load brings many.
-LONGEST_UNCHECKED_HEAD = (
-    1 << 17
-)  # Attention whose keys have more elements in a head checks whether its loops were ended.
+# Attention checks whether its loops were ended if one head's keys have more elements than this in all.
+LONGEST_UNCHECKED_HEAD = 1 << 17
 LONGEST_UNCHECKED_ROW = 1 << 22  # A norm of a longer row than this checks whether its loops were ended.
 
 LONGEST_HELD_ROW = 8192  # A norm that must keep its row in a workgroup's registers takes no longer row than this.
