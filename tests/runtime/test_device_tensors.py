@@ -163,6 +163,42 @@ def test_write_buffer(eager, kind, plugins):
         assert_same(torch.from_numpy(model.read_buffer("total")), eager.total)
 
 
+class Tables(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("table", torch.arange(15, dtype=torch.int16).view(5, 3))  # rows of 6 bytes
+        self.register_buffer("vector", torch.zeros(4))
+        self.register_buffer("number", torch.zeros(()))
+
+    def forward(self, x):
+        for buffer in self.buffers():
+            buffer.add_(1)
+        return self.table + x
+
+
+@pytest.mark.parametrize("plugins", [None, []])
+def test_write_one_row_of_a_buffer(plugins):
+    eager, x = Tables(), torch.zeros(5, 3, dtype=torch.int16)
+    with vkcore.load(vkcore.compile(eager, (x,), plugins=plugins, fallback=plugins is not None)) as model:
+        for row, convert in [(1, torch.clone), (np.int64(4), torch.Tensor.numpy), (3, model.to_device)]:
+            eager.table[row] = values = torch.randint(-99, 0, (6,), dtype=torch.int16)[::2]
+            model.write_buffer("table", convert(values), row=row)
+            assert torch.equal(model(x), eager(x))
+        pending = model.submit(x)
+        model.write_buffer("vector", np.array(-1, np.float32), row=2)
+        assert torch.equal(pending.result(), eager(x))
+        assert model.read_buffer("vector").tolist() == [4, 4, -1, 4]
+
+        for name, row in [("table", 5), ("table", -1), ("table", 1.0), ("table", True), ("number", 0)]:
+            with pytest.raises(VkcoreError, match=f"no row {row}"):
+                model.write_buffer(name, x[0], row=row)
+        with pytest.raises(VkcoreError, match=r"table\[0\] is int16\[3\], and cannot be set to int16\[5, 3\]"):
+            model.write_buffer("table", x, row=0)
+        assert torch.equal(model(x), eager(x))
+        model.reset()
+        assert torch.equal(model(x), Tables()(x))
+
+
 def test_a_buffer_of_halves_takes_float32_that_fits():
     class Running(torch.nn.Module):
         def __init__(self):

@@ -115,21 +115,27 @@ class Model:
             with session.idle():
                 return session.executor.workspace.read(state.tensors[name])
 
-    def write_buffer(self, name: str, value: Any) -> None:
-        """Set a mutable buffer to a tensor, array or DeviceTensor of its shape and dtype."""
+    def write_buffer(self, name: str, value: Any, *, row: int | None = None) -> None:
+        """Set a mutable buffer, or only `buffer[row]`, to a tensor, array or DeviceTensor of its shape and dtype."""
         session, state = self._session, self._session.state
         with session.lock():
             session.make_ready()
             if isinstance(value, DeviceTensor):
                 check_device(value, session.device, name)
-            content = fit_buffer(value, name, state.find(name).dtype, state.shapes[name])
+            dtype, shape = state.find(name).dtype, state.shapes[name]
+            if row is None:
+                content = fit_buffer(value, name, dtype, shape)
+            else:
+                row = state.check_row(name, row)
+                content = fit_buffer(value, f"{name}[{row}]", dtype, shape[1:])
             if not (session.executor and name in state.tensors):
-                state.written[name] = content.numpy() if isinstance(content, DeviceTensor) else content.copy()
+                state.write_on_host(name, content.numpy() if isinstance(content, DeviceTensor) else content, row)
                 return
+            target = state.tensors[name] if row is None else state.tensors[name].narrow(0, row, 1)
             with session.idle():
                 needed_reset, session.needs_reset = session.needs_reset, True
                 source = content._memory if isinstance(content, DeviceTensor) else content
-                session.executor.workspace.write(state.tensors[name], source)
+                session.executor.workspace.write(target, source)
                 session.needs_reset = needed_reset
 
     @property

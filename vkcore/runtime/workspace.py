@@ -96,10 +96,12 @@ class Workspace:
         return content.view(NUMPY[tensor.dtype]).reshape(tensor.shape)
 
     def write(self, tensor: Tensor, content: np.ndarray | heap.Allocation) -> None:
+        """`tensor` is a buffer, or a dense part of one."""
+        (block, offset), (start, end) = self.places[tensor.storage], tensor.extent
         if isinstance(content, np.ndarray):
-            self.transfer.upload(*self.places[tensor.storage], byte_chunks(content))
-        elif tensor.storage.size:
-            self.transfer.copy(*content.place, *self.places[tensor.storage], tensor.storage.size)
+            self.transfer.upload(block, offset + start, byte_chunks(content))
+        elif end > start:
+            self.transfer.copy(*content.place, block, offset + start, end - start)
         self.transfer.flush()
 
     def make_room(self, plan: Plan, slot: Slot, before_moving: Callable[[], None]) -> None:

@@ -43,6 +43,20 @@ class State:
             return self.written[name]
         return self.first_value(name).astype(NUMPY[self.values[name].dtype], copy=False)
 
+    def write_on_host(self, name: str, content: np.ndarray, row: int | None) -> None:
+        if row is None:
+            self.written[name] = content.copy()
+            return
+        whole = self.on_host(name).copy()  # the old array may be the program's own, or a result that a caller holds
+        whole[row] = content
+        self.written[name] = whole
+
+    def check_row(self, name: str, row: int) -> int:
+        shape = self.shapes[name]
+        if not isinstance(row, int | np.integer) or isinstance(row, bool) or not (shape and 0 <= row < shape[0]):
+            raise VkcoreError(f"Buffer {name} has the shape {list(shape)}, and so no row {row!r}. Rows count from 0.")
+        return int(row)
+
     def _describe(self, name: str) -> Tensor:
         try:
             return Tensor.allocate(self.shapes[name], self.values[name].dtype, "state")
