@@ -71,6 +71,8 @@ class Decoder:
             raise VkcoreError("The prompt must be a flat sequence of one or more token ids.")
         if max_tokens < 0 or position < 0:
             raise VkcoreError(f"max_tokens and position cannot be negative; got {max_tokens} and {position}.")
+        if sampling.min_p or sampling.has_penalty or sampling.logit_bias:
+            raise VkcoreError("A Decoder cannot apply min-p, penalties or a logit bias. Use vk_llm.LLM for those.")
         if position + prompt.size > self.context:
             raise ContextFull(f"The prompt takes {position + prompt.size} tokens, but the context is {self.context}.")
         if self._history is None:
