@@ -21,6 +21,8 @@ class Shape(NamedTuple):
     window: int | None = None  # of the layers that see only recent tokens
     experts: int = 0  # If there are any, `hidden` is the width of each.
     used_experts: int = 0
+    # If there are any, three layers in four use the gated delta rule, with this many heads of keys and of values alike.
+    delta_heads: int = 0
 
     def is_head(self, parameter: str) -> bool:
         return ("embed_tokens" if self.tied else "lm_head") in parameter
@@ -34,11 +36,13 @@ SHAPES = {
     "qwen3-4b": Shape("qwen3", 2560, 9728, 36, 32, 8, 128, 151936),
     "gemma-3-1b": Shape("gemma3_text", 1152, 6912, 26, 4, 1, 256, 262144, window=512),
     "qwen3-30b-a3b": Shape("qwen3_moe", 2048, 768, 48, 32, 4, 128, 151936, tied=False, experts=128, used_experts=8),
+    "qwen3.5-0.8b": Shape("qwen3_5_text", 1024, 3584, 24, 8, 2, 256, 248320, delta_heads=16),
     # These are for trying the scripts on a software driver.
     "tiny": Shape("llama", 256, 512, 2, 4, 2, 64, 1024),
     "tiny-qwen": Shape("qwen3", 128, 256, 2, 4, 2, 64, 1024, tied=False),
     "tiny-gemma": Shape("gemma3_text", 128, 256, 6, 2, 1, 32, 1024, window=32),
     "tiny-moe": Shape("qwen3_moe", 128, 64, 2, 4, 2, 32, 1024, tied=False, experts=8, used_experts=2),
+    "tiny-hybrid": Shape("qwen3_5_text", 256, 256, 4, 2, 1, 256, 1024, delta_heads=2),
 }
 # The large mixture with fewer layers, which takes less time and memory to prepare.
 SHAPES |= {f"qwen3-30b-a3b-{count}layers": SHAPES["qwen3-30b-a3b"]._replace(layers=count) for count in (4, 12, 24)}
@@ -62,25 +66,27 @@ def stack_rows(name: str, shape: tuple[int, ...]) -> np.ndarray:
     return picked_rows(name, shape[0] * shape[1]).reshape(shape[:2])
 
 
-def is_router(name: str) -> bool:
-    """A router stays float, and each of its rows differs, so that no two experts have the same score."""
-    return name.endswith(".mlp.gate.weight")
+def is_float(name: str, weight: Any) -> bool:
+    """Files keep these as floats. Each row of a router then differs, so that no two experts have the same score."""
+    return weight.ndim == 1 or name.endswith((".mlp.gate.weight", ".conv1d.weight"))
 
 
-def router_weight(name: str, shape: tuple[int, ...]) -> np.ndarray:
-    return generator(name).standard_normal(tuple(shape), np.float32) * np.float32(shape[1] ** -0.5)
+def stored_floats(name: str, size: tuple[int, ...]) -> np.ndarray:
+    """Such a parameter, as a GGUF file holds it."""
+    if len(size) > 1:
+        return generator(name).standard_normal((size[0], size[-1]), np.float32) * np.float32(size[-1] ** -0.5)
+    if name.endswith(".A_log"):  # Some heads remember hundreds of tokens.
+        return -np.exp(generator(name).uniform(-6, 0, size[0])).astype(np.float32)
+    return generator(name).uniform(0.75, 1.25, size[0]).astype(np.float32)
 
 
-def gains(name: str, width: int) -> np.ndarray:
-    """What a norm multiplies by."""
-    return generator(name).uniform(0.75, 1.25, width).astype(np.float32)
-
-
-def norm_weight(shape: Shape, name: str, width: int) -> Any:
-    """The parameter that gives those gains. Gemma's norms add 1 to it."""
+def float_parameter(shape: Shape, name: str, size: tuple[int, ...]) -> Any:
+    """The same as the model holds it. The norms of Gemma and Qwen 3.5 add 1 to theirs."""
     import torch
 
-    return torch.from_numpy(gains(name, width) - shape.model_type.startswith("gemma"))
+    values = stored_floats(name, size).reshape(tuple(size))
+    is_shifted = shape.model_type.startswith(("gemma", "qwen3_5")) and "norm" in name and "linear_attn" not in name
+    return torch.from_numpy(np.log(-values) if name.endswith(".A_log") else values - is_shifted)
 
 
 def float_pool(cols: int) -> np.ndarray:
@@ -96,6 +102,8 @@ def empty_model(shape: Shape) -> Any:
     if shape.experts:
         extras |= {"num_experts": shape.experts, "num_experts_per_tok": shape.used_experts, "norm_topk_prob": True}
         extras |= {"moe_intermediate_size": shape.hidden}
+    if shape.delta_heads:
+        extras |= dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), shape.delta_heads)
     config = AutoConfig.for_model(
         shape.model_type,
         hidden_size=shape.dim,
@@ -140,15 +148,13 @@ def float_model(shape: Shape, pool: Callable[[str, int], Any]) -> Any:
     if shape.experts:
         model.set_experts_implementation("eager")
     for name, weight in list(model.named_parameters()):
-        if weight.ndim == 3:
+        if is_float(name, weight):
+            weight.data = float_parameter(shape, name, weight.shape)
+        elif weight.ndim == 3:
             path, _, attribute = name.rpartition(".")
             delattr(module := model.get_submodule(path), attribute)
             setattr(module, attribute, _LazyStack(pool(name, weight.shape[2]), stack_rows(name, weight.shape)))
-        elif is_router(name):
-            weight.data = torch.from_numpy(router_weight(name, weight.shape))
-        elif weight.ndim == 2:
+        else:
             rows = pool(name, weight.shape[1])
             weight.data = rows[torch.from_numpy(picked_rows(name, len(weight))).to(rows.device)]
-        else:
-            weight.data = norm_weight(shape, name, len(weight))
     return model

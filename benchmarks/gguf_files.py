@@ -2,6 +2,7 @@
 
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -12,19 +13,18 @@ from decoder_shapes import (
     SPREAD,
     Shape,
     empty_model,
-    gains,
     generator,
-    is_router,
+    is_float,
     picked_rows,
-    router_weight,
     stack_rows,
+    stored_floats,
 )
 
 KINDS = ("Q4_0", "Q4_K_M", "Q8_0")
 # For each type: where a block's float16 factors lie, and their sizes, which give random blocks a spread of about 1.
 _FACTORS = {"Q4_0": {0: 1 / 4.6}, "Q8_0": {0: 1 / 74}, "Q4_K": {0: 1 / 257, 2: 7.5 / 257}, "Q6_K": {208: 1 / 1370}}
 _ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen3": gguf.MODEL_ARCH.QWEN3, "gemma3_text": gguf.MODEL_ARCH.GEMMA3}
-_ARCHITECTURES["qwen3_moe"] = gguf.MODEL_ARCH.QWEN3MOE
+_ARCHITECTURES |= {"qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE, "qwen3_5_text": gguf.MODEL_ARCH.QWEN35}
 
 
 def fits(shape: Shape, kind: str) -> bool:
@@ -69,6 +69,15 @@ def _add_experts(out: gguf.GGUFWriter, name: str, shape: tuple[int, ...], stored
         out.add_tensor(f"blk.{layer}.ffn_{part}_exps.weight", blocks, raw_dtype=gguf.GGMLQuantizationType[stored])
 
 
+def _add_delta_keys(out: gguf.GGUFWriter, config: Any) -> None:
+    out.add_rope_dimension_sections([11, 11, 10, 0])
+    out.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
+    out.add_ssm_state_size(config.linear_key_head_dim)
+    out.add_ssm_group_count(config.linear_num_key_heads)
+    out.add_ssm_time_step_rank(config.linear_num_value_heads)
+    out.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
+
+
 def write_model(shape: Shape, kind: str, path: Path) -> None:
     architecture, model = _ARCHITECTURES[shape.model_type], empty_model(shape)
     out = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
@@ -81,8 +90,8 @@ def write_model(shape: Shape, kind: str, path: Path) -> None:
     out.add_key_length(shape.head_size)
     out.add_value_length(shape.head_size)
     out.add_layer_norm_rms_eps(EPS)
-    out.add_rope_dimension_count(shape.head_size)
     rope = model.config.rope_parameters
+    out.add_rope_dimension_count(int(shape.head_size * rope.get("partial_rotary_factor", 1)))
     out.add_rope_freq_base(rope.get("full_attention", rope)["rope_theta"])
     out.add_vocab_size(shape.vocab)
     out.add_tokenizer_model("none")
@@ -92,16 +101,16 @@ def write_model(shape: Shape, kind: str, path: Path) -> None:
         out.add_expert_count(shape.experts)
         out.add_expert_used_count(shape.used_experts)
         out.add_expert_feed_forward_length(shape.hidden)
+    if shape.delta_heads:
+        _add_delta_keys(out, model.config)
     names = gguf.TensorNameMap(architecture, shape.layers)
     for name, weight in model.named_parameters():
-        stored_name = names.get_name(name, try_suffixes=[".weight"])
+        stored_name = names.get_name(name.replace(".dt_bias", ".dt_proj.bias"), try_suffixes=[".weight", ".bias"])
+        if is_float(name, weight):
+            out.add_tensor(stored_name, stored_floats(name, weight.shape))
+            continue
         if weight.ndim == 3:
             _add_experts(out, name, tuple(weight.shape), type_of(shape, kind, name))
-            continue
-        if weight.ndim == 1 or is_router(name):
-            out.add_tensor(
-                stored_name, router_weight(name, weight.shape) if is_router(name) else gains(name, len(weight))
-            )
             continue
         stored, rows = type_of(shape, kind, name), picked_rows(name, len(weight))
         if shape.model_type == "llama" and (".q_proj." in name or ".k_proj." in name):

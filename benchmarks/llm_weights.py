@@ -13,11 +13,10 @@ from decoder_shapes import (
     cache_argument,
     empty_model,
     float_model,
+    float_parameter,
     float_pool,
-    is_router,
-    norm_weight,
+    is_float,
     picked_rows,
-    router_weight,
     stack_rows,
 )
 
@@ -37,7 +36,6 @@ def _own_pool(cols: int, is_head: bool) -> PackedWeight:
 
 
 def quantized_model(shape: Shape, kind: str, gguf_path: Path) -> Any:
-    import torch
     from vk_gguf import load_model
     from vk_llm.skeleton import set_packed_view
 
@@ -45,11 +43,8 @@ def quantized_model(shape: Shape, kind: str, gguf_path: Path) -> Any:
         return load_model(gguf_path)
     model = empty_model(shape)
     for name, weight in list(model.named_parameters()):
-        if weight.ndim == 1:
-            weight.data = norm_weight(shape, name, len(weight))
-            continue
-        if is_router(name):
-            weight.data = torch.from_numpy(router_weight(name, weight.shape))
+        if is_float(name, weight):
+            weight.data = float_parameter(shape, name, weight.shape)
             continue
         if weight.ndim == 3:
             path, _, attribute = name.rpartition(".")

@@ -28,7 +28,7 @@ def test_logits_match_llama_cpp(model_case, variant, logits):
 
 
 @pytest.mark.parametrize(
-    "name", ["types", "llama-3", "qwen2-yarn", "gemma2", "gemma3-period", "phi3-longrope", "qwen2moe"]
+    "name", ["types", "llama-3", "qwen2-yarn", "gemma2", "gemma3-period", "phi3-longrope", "qwen2moe", "qwen35"]
 )
 def test_logits_on_the_gpu_match_llama_cpp(name, variant, expected, logits):
     case = expected["model_case"][name]

@@ -36,6 +36,7 @@ _FOUR_NORMS = {
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
 }
+_HYBRID = {"post_attention_norm": "post_attention_layernorm", "ssm_norm": "linear_attn.norm"}
 _NAME = re.compile(r"(?:blk\.(0|[1-9]\d*)\.)?(\w+)\.(weight|bias)", re.ASCII)
 
 
@@ -44,10 +45,12 @@ class Architecture:
     model_type: str  # in Transformers
     # The rows of Q and K that rotate together are neighbours. Transformers has them in the two halves of a head.
     pairs_rows: bool = False
-    # The file holds 1 + w for the weight w of each norm.
+    # The file holds 1 + w for the weight w of each norm, except the gated norm after a delta rule.
     shifts_norms: bool = False
     # Transformers alternates the rows of each expert's gate and up matrices, and holds the matrices transposed.
     interleaves_experts: bool = False
+    # The delta rule's heads of values take the heads of keys in turn. In Transformers, neighbours share one.
+    tiles_heads: bool = False
     layer_names: Mapping[str, str] = field(default_factory=dict)  # where they differ from Llama's
 
     def key_of(self, name: str) -> str:
@@ -74,7 +77,10 @@ ARCHITECTURES = {
     "qwen2": Architecture("qwen2"),
     "qwen2moe": Architecture("qwen2_moe"),
     "qwen3": Architecture("qwen3"),
+    "qwen35": Architecture("qwen3_5_text", shifts_norms=True, tiles_heads=True, layer_names=_HYBRID),
+    "qwen35moe": Architecture("qwen3_5_moe_text", shifts_norms=True, tiles_heads=True, layer_names=_HYBRID),
     "qwen3moe": Architecture("qwen3_moe"),
+    "qwen3next": Architecture("qwen3_5_moe_text", shifts_norms=True, layer_names=_HYBRID),
 }
 
 

@@ -5,6 +5,7 @@ Each reader takes bytes [blocks, bytes of a block], and returns arguments of `Pa
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -20,11 +21,22 @@ from vkcore.plugin import PackedWeight
 Parts = dict[str, Any]
 
 
-def pack_rows(rows: np.ndarray, kind: Type) -> PackedWeight:
-    """`rows` holds the bytes of a matrix as the file does, with a row for each of its rows."""
+def pack_rows(rows: np.ndarray, kind: Type, column_runs: np.ndarray | None = None) -> PackedWeight:
+    """`rows` holds the bytes of a matrix as the file does, with a row for each of its rows.
+
+    `column_runs` cuts the columns into as many equal runs as it has items, and gives their new order.
+    """
     parts = READERS[kind](rows.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1]))
     parts |= {name: part.reshape(len(rows), -1) for name, part in parts.items() if isinstance(part, np.ndarray)}
+    if column_runs is not None:
+        parts |= {name: moved_runs(part, column_runs) for name, part in parts.items() if isinstance(part, np.ndarray)}
     return PackedWeight.pack(**parts)
+
+
+def moved_runs(matrix: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Reorders equal runs of columns. A scale whose weights lie in several runs is first repeated for each."""
+    matrix = matrix.repeat(len(order) // math.gcd(len(order), matrix.shape[1]), 1)
+    return matrix.reshape(len(matrix), len(order), -1).take(order, 1).reshape(matrix.shape)
 
 
 def _fields(data: np.ndarray, bits: int, run: int) -> np.ndarray:

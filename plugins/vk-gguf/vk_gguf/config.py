@@ -8,6 +8,7 @@ import transformers
 from gguf import Keys
 from vk_llm.errors import failing_as
 
+from vk_gguf import hybrids
 from vk_gguf.experts import expert_fields
 from vk_gguf.header import Header
 from vk_gguf.metadata import CURE, Metadata
@@ -27,7 +28,7 @@ _NEUTRAL = {
 # Gemma's 27B models scale attention by another size than the rest. No key says so, and their depth gives them away.
 _LAYERS_OF_27B = {"gemma2": 46, "gemma3_text": 62}
 
-_MIXTURES = ("mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss")
+_MIXTURES = ("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_5_moe_text", "gpt_oss")
 
 
 def config_of(header: Header, model_type: str) -> Any:
@@ -38,13 +39,19 @@ def config_of(header: Header, model_type: str) -> Any:
     fields["rope_parameters"] = rope_parameters(header, model_type, fields["head_dim"])
     if model_type == "llama" and metadata.raw(Keys.LLM.EXPERT_COUNT):
         model_type, fields["sliding_window"] = "mixtral", _window(metadata)
+    if model_type == "qwen3_5_moe_text":  # It has no dense layers, so a file need not state their width.
+        metadata.raw(Keys.LLM.FEED_FORWARD_LENGTH)
+    else:
+        fields["intermediate_size"] = metadata.size(Keys.LLM.FEED_FORWARD_LENGTH)
     if model_type in _MIXTURES:
-        fields |= expert_fields(header, model_type, fields["intermediate_size"])
+        fields |= expert_fields(header, model_type, fields.get("intermediate_size", 1))
     else:
         metadata.expect(Keys.LLM.EXPERT_COUNT, 0)
         metadata.expect(Keys.LLM.EXPERT_USED_COUNT, 0)
     if model_type in _LAYERS_OF_27B:
         fields |= _gemma_fields(metadata, model_type, fields)
+    elif model_type in hybrids.MODEL_TYPES:
+        fields |= hybrids.hybrid_fields(metadata)
     elif model_type == "phi3":
         fields["sliding_window"] = _window(metadata)
         context = fields["max_position_embeddings"]
@@ -82,7 +89,6 @@ def _common_fields(header: Header) -> dict[str, Any]:
     return {
         "vocab_size": embedding.shape[0],
         "hidden_size": width,
-        "intermediate_size": metadata.size(Keys.LLM.FEED_FORWARD_LENGTH),
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,

@@ -33,9 +33,9 @@ def expert_fields(header: Header, model_type: str, width: int) -> dict[str, Any]
     own = metadata.size(keys.EXPERT_FEED_FORWARD_LENGTH, _depth(header, "ffn_down_exps", width))
     if model_type == "gpt_oss":
         return fields | {"num_local_experts": count, "intermediate_size": own}
-    fields |= {"num_experts": count, "moe_intermediate_size": own, "norm_topk_prob": model_type == "qwen3_moe"}
+    fields |= {"num_experts": count, "moe_intermediate_size": own, "norm_topk_prob": model_type != "qwen2_moe"}
     shared = metadata.get(keys.EXPERT_SHARED_FEED_FORWARD_LENGTH, int, _depth(header, "ffn_down_shexp", width))
-    return fields | ({"shared_expert_intermediate_size": shared} if model_type == "qwen2_moe" else {})
+    return fields | ({} if model_type == "qwen3_moe" else {"shared_expert_intermediate_size": shared})
 
 
 def _depth(header: Header, part: str, default: int) -> int:

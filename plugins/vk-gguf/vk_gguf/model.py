@@ -13,12 +13,13 @@ import numpy as np
 from vk_llm.skeleton import Skeleton
 from vk_llm.text import Codec
 
-from vk_gguf import rotary, tensors
+from vk_gguf import hybrids, rotary, tensors
 from vk_gguf.architectures import architecture_of
-from vk_gguf.blocks import WIDENED
+from vk_gguf.blocks import WIDENED, moved_runs
 from vk_gguf.config import config_of
-from vk_gguf.experts import find_stacks
+from vk_gguf.experts import Weight, find_stacks
 from vk_gguf.header import StoredTensor, read_header
+from vk_gguf.tensors import Piece
 from vk_gguf.tokenizer import codec_of
 from vkcore.plugin import PackedWeight, to_torch
 
@@ -32,16 +33,20 @@ class GgufModel:
         self._header = header = read_header(path)
         self._architecture = architecture = architecture_of(header.metadata)
         self.config = config_of(header, architecture.model_type)
-        settings = rotary.rotary_tensors(architecture.model_type)
+        self._weights: dict[str, Piece] = {}
+        if architecture.model_type in hybrids.MODEL_TYPES:
+            header = hybrids.without_draft_layers(header)
+            self._weights = hybrids.find_pieces(header, self.config, architecture.tiles_heads)
         self._stacks = find_stacks(header, self.config.num_hidden_layers, architecture.interleaves_experts)
-        stacked = {part.name: part for stack in self._stacks.values() for part in stack.parts}
-        others = (tensor for name, tensor in header.tensors.items() if name not in settings and name not in stacked)
-        self._weights = {architecture.key_of(tensor.name): tensor for tensor in others}
-        self._tensors = [*self._weights.values(), *stacked.values()]
+        placed = {part.name for stack in self._stacks.values() for part in stack.parts}
+        placed |= {piece.tensor.name for piece in self._weights.values()}
+        settings = rotary.rotary_tensors(architecture.model_type)
+        self._tensors = [tensor for name, tensor in header.tensors.items() if name not in settings]
+        self._weights |= {architecture.key_of(x.name): Piece(x) for x in self._tensors if x.name not in placed}
         for tensor in self._tensors:
             tensors.check_type(tensor)
         self._skeleton = Skeleton(self.config, header.metadata.name)
-        shapes = {key: _shape_in_model(key, tensor) for key, tensor in self._weights.items()}
+        shapes = {key: _shape_in_model(key, piece) for key, piece in self._weights.items()}
         self._skeleton.check({**shapes, **{key: stack.shape for key, stack in self._stacks.items()}})
         if rotary.DIVISORS in header.tensors:
             divisors = to_torch(rotary.read_divisors(header, rotary.DIVISORS, self.config.head_dim))
@@ -62,13 +67,16 @@ class GgufModel:
 
     def load(self, progress: Callable[[int, int], None] = lambda done, total: None) -> Any:
         mappings: dict[Path, np.ndarray] = {}
-        done, total = 0, sum(tensor.nbytes for tensor in self._tensors)
+        stored = [piece.tensor for piece in self._weights.values()]
+        stored += [part for stack in self._stacks.values() for part in stack.parts]
+        done, total = 0, sum(tensor.nbytes for tensor in stored)
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as threads:
-            for key, tensor in self._weights.items():
-                self._skeleton.fill(key, self._in_order(key, self._read(key, tensor, mappings, threads)))
-                progress(done := done + tensor.nbytes, total)
+            read = partial(_read, mappings=mappings, threads=threads)
+            for key, piece in self._weights.items():
+                self._skeleton.fill(key, self._as_in_model(key, piece, read(piece.tensor, piece.column_runs)))
+                progress(done := done + piece.tensor.nbytes, total)
             for key, stack in self._stacks.items():
-                weight = stack.read(partial(self._read, key, mappings=mappings, threads=threads))
+                weight = stack.read(read)
                 if isinstance(weight, PackedWeight):
                     self._skeleton.fill_view(key, weight, is_transposed=stack.is_transposed)
                 else:
@@ -76,24 +84,35 @@ class GgufModel:
                 progress(done := done + sum(part.nbytes for part in stack.parts), total)
         return self._skeleton.finish()
 
-    def _read(
-        self, key: str, tensor: StoredTensor, mappings: dict[Path, np.ndarray], threads: Executor
-    ) -> PackedWeight | np.ndarray:
-        if len(tensor.shape) == 1:
-            values = tensors.read_vector(tensor).reshape(_shape_in_model(key, tensor))
-            return values - 1 if self._architecture.shifts_norms and key.endswith("norm.weight") else values
-        if tensor.kind in tensors.FLOATS:
-            return tensors.map_floats(tensor, mappings)
-        return tensors.read_packed(tensor, threads)
-
-    def _in_order(self, key: str, weight: PackedWeight | np.ndarray) -> PackedWeight | np.ndarray:
-        """Puts the rows of Q and K where Transformers has them."""
-        if not (self._architecture.pairs_rows and (".q_proj." in key or ".k_proj." in key)):
+    def _as_in_model(self, key: str, piece: Piece, weight: Weight) -> Weight:
+        """Undoes what llama.cpp's converter did to a parameter."""
+        rows = piece.rows
+        if self._architecture.pairs_rows and (".q_proj." in key or ".k_proj." in key):
+            rows = np.arange(weight.shape[0]).reshape(-1, self.config.head_dim // 2, 2).swapaxes(1, 2).reshape(-1)
+        if rows is not None and not np.array_equal(rows, np.arange(weight.shape[0])):
+            weight = weight.rows(rows) if isinstance(weight, PackedWeight) else weight[rows]
+        if isinstance(weight, PackedWeight):
             return weight
-        order = np.arange(weight.shape[0]).reshape(-1, self.config.head_dim // 2, 2).swapaxes(1, 2).reshape(-1)
-        return weight.rows(order) if isinstance(weight, PackedWeight) else weight[order]
+        if self._architecture.shifts_norms and key.endswith("norm.weight") and ".linear_attn." not in key:
+            weight = weight - 1
+        elif key.endswith(".A_log"):
+            weight = hybrids.log_of_rates(piece.tensor, weight)
+        return weight.reshape(_shape_in_model(key, piece))
 
 
-def _shape_in_model(key: str, tensor: StoredTensor) -> tuple[int, ...]:
-    """A file may hold a matrix of one row as a vector."""
-    return (1, *tensor.shape) if key.endswith("shared_expert_gate.weight") and len(tensor.shape) == 1 else tensor.shape
+def _read(
+    tensor: StoredTensor, column_runs: np.ndarray | None = None, *, mappings: dict[Path, np.ndarray], threads: Executor
+) -> Weight:
+    if len(tensor.shape) == 1:
+        return tensors.read_vector(tensor)
+    if tensor.kind not in tensors.FLOATS:
+        return tensors.read_packed(tensor, threads, column_runs)
+    floats = tensors.map_floats(tensor, mappings)
+    return floats if column_runs is None else moved_runs(floats, column_runs)
+
+
+def _shape_in_model(key: str, piece: Piece) -> tuple[int, ...]:
+    """A file may leave out an axis of size 1."""
+    if key.endswith(".conv1d.weight"):
+        return piece.shape[0], 1, *piece.shape[1:]
+    return (1, *piece.shape) if key.endswith("shared_expert_gate.weight") and len(piece.shape) == 1 else piece.shape

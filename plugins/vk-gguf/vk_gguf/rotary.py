@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from gguf import Keys
 
+from vk_gguf import hybrids
 from vk_gguf.header import Header
 from vk_gguf.metadata import CURE
 from vk_gguf.tensors import check_type, read_vector
@@ -35,12 +36,20 @@ def rope_parameters(header: Header, model_type: str, head_size: int) -> dict[str
     metadata.raw(keys.SCALING_FINETUNED)  # it only tells how the model was trained
     if factor < 0:
         metadata.refuse(keys.SCALING_FACTOR, "it must be above 0")
-    if model_type == "phi3":
+    width = head_size
+    if model_type in ("phi3", *hybrids.MODEL_TYPES):
         width = metadata.size(keys.DIMENSION_COUNT, head_size)
         if width > head_size or width % 2:
             metadata.refuse(keys.DIMENSION_COUNT, f"it must be even, and at most {head_size}")
         # Transformers multiplies this by the size of a head and rounds down.
         found["partial_rotary_factor"] = min(math.nextafter(width / head_size, 2), 1.0)
+    metadata.expect(keys.DIMENSION_COUNT, width)
+    if model_type in hybrids.MODEL_TYPES:
+        # The first three sections turn with a picture's time, row and column, which for text are all its position.
+        sections = metadata.array(keys.DIMENSION_SECTIONS, (int,), 4, [width // 2, 0, 0, 0])
+        if sections[3] or sum(sections) != width // 2:
+            metadata.refuse(keys.DIMENSION_SECTIONS, f"the first three must add up to {width // 2}, with 0 after them")
+    if model_type == "phi3":
         if kind != "none" and factor != 1:
             metadata.refuse(keys.SCALING_FACTOR, "Phi-3 is scaled only by its tensors of factors")
         if _SHORT in header.tensors or _LONG in header.tensors:
@@ -52,8 +61,6 @@ def rope_parameters(header: Header, model_type: str, head_size: int) -> dict[str
                 "original_max_position_embeddings": original,
                 "attention_factor": metadata.positive(keys.SCALING_ATTN_FACTOR, 1.0),
             }
-    else:
-        metadata.expect(keys.DIMENSION_COUNT, head_size)
     if kind == "yarn" and model_type != "phi3":
         if DIVISORS in header.tensors:
             metadata.refuse(keys.SCALING_TYPE, f"it cannot be combined with {DIVISORS}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from concurrent.futures import Executor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,19 @@ from vkcore.plugin import PackedWeight
 
 FLOATS: dict[Type, Any] = {Type.F32: np.float32, Type.F16: np.float16, Type.BF16: ml_dtypes.bfloat16}
 _CHUNK = 1 << 21  # weights
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """A parameter of the model: these rows of a tensor, with its columns reordered as `pack_rows` says."""
+
+    tensor: StoredTensor
+    rows: np.ndarray | None = None
+    column_runs: np.ndarray | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensor.shape if self.rows is None else (len(self.rows), *self.tensor.shape[1:])
 
 
 def check_type(tensor: StoredTensor) -> None:
@@ -46,14 +59,14 @@ def map_floats(tensor: StoredTensor, mappings: dict[Path, np.ndarray]) -> np.nda
     return data.view(FLOATS[tensor.kind]).reshape(tensor.shape)
 
 
-def read_packed(tensor: StoredTensor, threads: Executor) -> PackedWeight:
+def read_packed(tensor: StoredTensor, threads: Executor, column_runs: np.ndarray | None = None) -> PackedWeight:
     """A stack of matrices becomes one matrix of all their rows."""
     count, depth = math.prod(tensor.shape[:-1]), tensor.shape[-1]
-    step, first = max(1, _CHUNK // depth), pack_rows(_read_rows(tensor, 0, 1), tensor.kind)
+    step, first = max(1, _CHUNK // depth), pack_rows(_read_rows(tensor, 0, 1), tensor.kind, column_runs)
     codes, scales = (np.empty((count, part.shape[1]), np.uint8) for part in (first.codes, first.scales))
 
     def convert(start: int) -> None:
-        part = pack_rows(_read_rows(tensor, start, min(step, count - start)), tensor.kind)
+        part = pack_rows(_read_rows(tensor, start, min(step, count - start)), tensor.kind, column_runs)
         with np.errstate(all="ignore"):
             _check_finite(tensor, part.scales_and_offsets())
         codes[start : start + step], scales[start : start + step] = part.codes, part.scales

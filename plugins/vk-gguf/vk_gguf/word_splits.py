@@ -11,8 +11,8 @@ _DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|\s+(?!\S)|\s+"
 
 
-def _by_letters(number: str) -> str:
-    return rf"{_ENDINGS}|{_LEAD}\p{{L}}+|{number}|{_SIGNS}[\r\n]*|{_SPACES}"
+def _by_letters(number: str, letters: str = r"\p{L}") -> str:
+    return rf"{_ENDINGS}|{_LEAD}[{letters}]+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
 def _by_case(number: str, ending: str = "") -> str:
@@ -34,6 +34,7 @@ _NAMES = {
     "llama-bpe llama3 llama-v3 falcon3": Family((_by_letters(_THREE_DIGITS),), keeps_known_words=True, adds_bos=True),
     "dbrx smaug-bpe": Family((_by_letters(_THREE_DIGITS),)),
     "qwen2 deepseek-r1-qwen stablelm2 megrez": Family((_by_letters(_DIGIT),)),
+    "qwen35": Family((_by_letters(_DIGIT, r"\p{L}\p{M}"),)),
     "tekken": Family((_by_case(_DIGIT),), keeps_known_words=True, adds_bos=True),
     "gpt-4o llama4": Family((_by_case(_THREE_DIGITS, f"{_ENDINGS}?"),)),
     "deepseek-coder": Family(

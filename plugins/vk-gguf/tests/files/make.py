@@ -159,6 +159,42 @@ def make_mixtures(source):
         peer.quantize(write_variant(source, dense, keys, tensors), HERE / f"{name}.gguf", kind, "--allow-requantize")
 
 
+def make_hybrids(source):
+    """Qwen 3's file, with the gated delta rule in its first layer. Two heads of keys serve six or eight of values."""
+    own_rng, width = np.random.default_rng(2), 64
+
+    def matrix(*shape):
+        return own_rng.normal(0, shape[-1] ** -0.5, shape)
+
+    for name, arch, base, heads, flags in [
+        ("qwen35", "qwen35", "qwen3", 8, ["--tensor-type", "ssm_out=q4_K"]),  # One block then holds all the heads.
+        ("qwen35moe", "qwen35moe", "qwen3moe", 6, ["--tensor-type", "ssm_out=f16"]),
+        ("qwen3next", "qwen3next", "qwen3moe", 6, []),
+        ("qwen3next-joined", "qwen3next", "qwen3moe", 6, []),
+    ]:
+        values, channels = 32 * heads, 128 + 32 * heads
+        sizes = {"conv_kernel": 4, "state_size": 32, "group_count": 2, "time_step_rank": heads, "inner_size": values}
+        keys = {"general.architecture": arch, "*.full_attention_interval": 2, "*.rope.dimension_count": 16}
+        keys |= {f"*.ssm.{key}": value for key, value in sizes.items()}
+        keys |= {} if arch == "qwen3next" else {"*.rope.dimension_sections": [3, 3, 2, 0]}
+        keys |= {"*.feed_forward_length": None} if arch == "qwen35moe" else {}
+        keys |= {} if arch == "qwen35" else {"*.expert_shared_feed_forward_length": 32}
+        rows = {"ssm_in": channels + values} if "joined" in name else {"attn_qkv": channels, "attn_gate": values}
+        rows |= {"ssm_ba": 2 * heads} if arch == "qwen3next" else {"ssm_alpha": heads, "ssm_beta": heads}
+        first = {part: matrix(count, width) for part, count in rows.items()}
+        first |= dict.fromkeys(f"attn_{part}" for part in ("q", "k", "v", "output", "q_norm", "k_norm"))
+        first |= {"ssm_conv1d": matrix(channels, 4), "ssm_norm": 1 + matrix(32), "ssm_out": matrix(width, values)}
+        tensors = {"blk.0.ssm_a": -own_rng.uniform(0.02, 0.5, heads), "blk.0.ssm_dt.bias": matrix(heads)}
+        for layer, own in enumerate([first, {"attn_q": matrix(256, width)}]):
+            own |= {"ffn_norm": None, "post_attention_norm": 1 + matrix(width)}
+            if arch != "qwen35":
+                own |= {"ffn_gate_shexp": matrix(32, width), "ffn_up_shexp": matrix(32, width)}
+                own |= {"ffn_down_shexp": matrix(width, 32), "ffn_gate_inp_shexp": matrix(width)}
+            tensors |= {f"blk.{layer}.{part}.weight": tensor for part, tensor in own.items()}
+        write_variant(source, base, keys, tensors)
+        peer.quantize(source, HERE / f"{name}.gguf", "Q4_0", "--allow-requantize", *flags)
+
+
 def model_cases():
     def divisors(count, most):
         return np.linspace(1, most, count).round(2).tolist()
@@ -173,6 +209,7 @@ def model_cases():
     biases = {f"blk.{i}.{x}.bias": rng.normal(0, 0.5, n).round(1).tolist() for i in (0, 1) for x, n in rows.items()}
     cases = {name: {"file": name} for name in ("llama", "qwen2", "qwen3", "gemma2", "phi3", "types")}
     cases |= {name: {"file": name} for name in ("mixtral", "qwen2moe", "qwen3moe", "gpt-oss")}
+    cases |= {name: {"file": name} for name in ("qwen35", "qwen35moe", "qwen3next", "qwen3next-joined")}
     return cases | {
         "llama-3": {"file": "llama", "tensors": {"rope_freqs.weight": divisors(8, 8)}},
         "llama-tied": {"file": "llama", "tensors": {"output.weight": None}},
@@ -197,6 +234,7 @@ def model_cases():
             "keys": {"*.attention.sliding_window": None, "*.final_logit_softcapping": 2.0},
         },
         "phi3-longrope": {"file": "phi3", "keys": longrope, "tensors": factors},
+        "qwen35-yarn": {"file": "qwen35", "keys": scaling("yarn", original_context_length=64)},
     }
 
 
@@ -212,6 +250,7 @@ def tokenizer_cases():
 def main(scratch):
     make_models(scratch)
     make_mixtures(scratch)
+    make_hybrids(scratch)
     models, words, logits = {}, {}, {}
     for name, case in model_cases().items():
         ids, logits[name] = peer.last_logits(write_variant(scratch, **case), PROMPT, exact=True)
