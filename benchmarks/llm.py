@@ -102,7 +102,7 @@ def time_work(decoder: Decoder, work: Work, vocab: int, repeats: Repeats) -> Row
 def dispatches_of(decoder: Decoder, work: Work) -> int:
     """In one step: a new token, or a chunk of the prompt. It overwrites the start of the cache."""
     rows = min(work.prompt or 1, decoder.chunk)
-    return len(profile(decoder.model, decoder._inputs(np.zeros((1, rows), np.int64), 0, GREEDY, rows), {}, 1))
+    return len(profile(decoder.model, decoder._inputs(np.zeros((1, rows), np.int64), 0, GREEDY, rows, rows), {}, 1))
 
 
 def time_ours(variant: Variant, folder: Path, labels: list[str], repeats: Repeats) -> list[Row]:

@@ -107,6 +107,13 @@ def test_no_damage_to_a_header_gives_another_error(files, saved, whole):
         ("qwen2", {"*.attention.sliding_window": 4}, "sliding_window"),
         ("gemma3", {"*.attn_logit_softcapping": 4.0}, "attn_logit_softcapping"),
         ("phi3", {"*.rope.scaling.factor": 2.0}, "scaling.factor"),
+        ("qwen35", {"*.ssm.group_count": 3}, "does not divide its 8 heads"),
+        ("qwen35", {"*.ssm.state_size": 16}, "state_size.*multiple of 32"),
+        ("qwen35", {"*.ssm.inner_size": 128}, "inner_size.*only 256"),
+        ("qwen35", {"*.ssm.conv_kernel": 3}, r"ssm_conv1d.weight has the shape \[384, 4\], not \[384, 3\]"),
+        ("qwen35", {"*.full_attention_interval": 1}, "blk.0.*no place"),
+        ("qwen35", {"*.nextn_predict_layers": 2}, "only 2 layers"),
+        ("qwen35", {"*.rope.dimension_sections": [3, 3, 1, 1]}, "dimension_sections"),
     ],
 )
 def test_keys_that_cannot_be_honoured(refused, variant, file, keys, message):
@@ -123,11 +130,18 @@ def test_keys_that_cannot_be_honoured(refused, variant, file, keys, message):
         ("llama", {"rope_freqs.weight": [0] * 8}, "rope_freqs.weight must hold 8 positive"),
         ("qwen2", {"rope_freqs.weight": [1] * 8}, "rope_freqs.weight, for which"),
         ("phi3", {"rope_factors_long.weight": [1] * 8}, "rope_factors_short"),
+        ("qwen35", {"blk.0.ssm_a": None}, "lacks weights.*A_log"),
+        ("qwen3next", {"blk.0.ssm_in.weight": np.zeros((512, 64))}, "attn_.*no place"),
         ("types", {"blk.0.attn_q.weight": (np.zeros((32, 56), np.uint8), gguf.GGMLQuantizationType.IQ1_M)}, "as IQ1_M"),
     ],
 )
 def test_tensors_that_do_not_fit(refused, variant, file, changes, message):
     refused(variant(file, tensors=changes), message)
+
+
+def test_a_state_that_would_grow(variant):
+    with pytest.raises(VkcoreError, match="ssm_a holds rates of decay that are above 0"):
+        GgufModel(variant("qwen35", tensors={"blk.0.ssm_a": [0.5] * 8})).load()
 
 
 @pytest.mark.parametrize("name", ["blk.1.attn_v.weight", "output_norm.weight"])

@@ -74,6 +74,13 @@ def test_gemma_3_takes_a_flag_for_each_layer(variant, expected, logits):
     assert_near(ours, logits["gemma3-period"], "gemma3")
 
 
+def test_layers_that_draft_tokens_are_left_out(variant, expected, logits):
+    keys = {"*.nextn_predict_layers": 1, "*.attention.recurrent_layers": [True, False, False]}
+    keys["*.full_attention_interval"] = 4  # The flags count, and not this.
+    path = variant("qwen35", keys, {"blk.2.nextn.enorm.weight": [1] * 64}, layers=3)
+    assert_near(eager_logits(path, expected["model_case"]["qwen35"]["ids"]), logits["qwen35"], "qwen35")
+
+
 def test_tied_weights_are_held_once(files):
     model = load_model(files / "qwen3.gguf")
     assert model.lm_head.weight_codes.data_ptr() == model.model.embed_tokens.weight_codes.data_ptr()
