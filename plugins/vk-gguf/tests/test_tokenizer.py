@@ -33,6 +33,14 @@ def test_what_ends_a_reply(variant, contents):
     assert load_codec(variant("gemma2", ids | {"tokenizer.ggml.token_type": kinds})).stop_ids == [7, 8, *named]
 
 
+def test_a_reply_of_gpt_oss_goes_on_after_its_reasoning(variant, contents):
+    keys = contents("gemma2")[0]
+    tokens, kinds = list(keys["tokenizer.ggml.tokens"]), list(keys["tokenizer.ggml.token_type"])
+    tokens[10:13], kinds[10:13] = ["<|end|>", "<|return|>", "<|call|>"], [3, 3, 3]
+    codec = load_codec(variant("gemma2", {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.token_type": kinds}))
+    assert {10, 11, 12} & set(codec.stop_ids) == {11, 12}
+
+
 @pytest.mark.parametrize(
     "key, value, message",
     [

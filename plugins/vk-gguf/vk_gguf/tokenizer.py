@@ -20,6 +20,7 @@ _SENTENCEPIECE_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}
 # A file has room for few ids that end a reply, and converters seldom fill it. So these are known by their text.
 _ENDS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"}
 _ENDS_IF_CONTROL = {"</s>", "<eos>"}  # some vocabularies have these as ordinary text
+_HARMONY_ENDS = {"<|return|>", "<|call|>"}  # for gpt-oss, <|end|> ends only a part of the reply, such as its reasoning
 _KEEP_SPACE_AFTER = {"<unk>", "<s>", "<|endoftext|>"}
 
 
@@ -56,6 +57,8 @@ def codec_of(metadata: Metadata, rows: int | None = None) -> Codec:
         tokenizer.post_processor = _surrounding(tokens, first, last)
     stops = {ids["eos_token"], *(_token_id(metadata, key, len(tokens)) for key in (_KEYS.EOT_ID, _KEYS.EOM_ID))}
     ends = _ENDS | _ENDS_IF_CONTROL
+    if _HARMONY_ENDS.issubset(tokens):
+        ends = (ends | _HARMONY_ENDS) - {"<|end|>"}
     stops |= {index for index, token in enumerate(tokens) if token in ends and kinds[index] == TokenType.CONTROL}
     template = metadata.get(_KEYS.CHAT_TEMPLATE, str, None)
     return Codec(tokenizer.to_str(), template, special, sorted(stop for stop in stops if stop is not None))
