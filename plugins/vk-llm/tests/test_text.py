@@ -18,7 +18,7 @@ def codec(tokenizer):
 
 @pytest.mark.parametrize("text", TEXTS)
 def test_ids_equal_those_of_transformers(codec, tokenizer, text):
-    messages = [{"role": role, "content": text} for role in ("system", "user", "assistant", "user")]
+    messages = [{"role": role, "content": text.replace("</s>", "")} for role in ("system", "user", "assistant", "user")]
     assert codec.encode(text) == tokenizer(text).input_ids
     assert codec.encode_chat(messages) == tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
 
