@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from vk_attention import general, head_norms, kernels, ops, rewrite, spelled_out
+from vk_attention import general, head_norms, kernels, ops, paged, rewrite, spelled_out
 from vkcore.plugin import Bound, OpImpl, OpSchema, Pass, Pattern, ResizeFn, hookimpl
 
 VKCORE_API = 1
@@ -18,7 +18,8 @@ def vk_pattern() -> Iterator[Pattern]:
 def vk_pass() -> Iterator[Pass]:
     yield Pass("grouped-heads", rewrite.lower_attention)
     yield Pass("cache-write", rewrite.fuse_cache_writes, after=["grouped-heads"])
-    yield Pass("cache-rotation", rewrite.fuse_rotations, after=["cache-write", "partial-rotation"])
+    yield Pass("paged-cache", paged.fuse_paged_caches, after=["grouped-heads"])
+    yield Pass("cache-rotation", rewrite.fuse_rotations, after=["cache-write", "paged-cache", "partial-rotation"])
     # What may be stored as halves is decided before this phase, while the norms' bounds can still be seen.
     yield Pass("head-norms", head_norms.fuse_head_norms, phase="finalize", before=["prepack"])
 
@@ -33,12 +34,14 @@ def vk_op_impl() -> Iterator[OpImpl | OpSchema]:
         (ops.CACHED, kernels.build_cached, ops.accepts_attention, (*operands, *ops.CACHES)),
         (ops.WITH_SINKS, kernels.build_attention, ops.accepts_attention, operands),
         (ops.CACHED_WITH_SINKS, kernels.build_cached_with_sinks, ops.accepts_attention, (*operands, *ops.CACHES)),
+        (ops.PAGED, kernels.build_cached, ops.accepts_attention, (*operands, *ops.CACHES)),
     ):
         # The result is an average of values. A cache is taken to hold only what this op wrote to it.
         yield OpImpl(op, build, accepts=accepts, half_args=halves, bound=lambda node, of: Bound(of(node["value"]).peak))
     yield OpImpl(ops.NORMED, kernels.build_cached, accepts=ops.accepts_attention)
     yield OpImpl(ops.SPANS, kernels.build_spans)
     yield OpImpl(ops.SLOTS, kernels.build_slots)
+    yield OpImpl(ops.PLACES, kernels.build_places)
 
 
 @hookimpl
@@ -51,3 +54,5 @@ def vk_resize_fn() -> Iterator[ResizeFn]:
     yield ResizeFn(ops.CACHED_WITH_SINKS, partial(ops.shape_with_sinks, ops.cached_shape))
     yield ResizeFn(ops.SPANS, ops.spans_shape)
     yield ResizeFn(ops.SLOTS, ops.slots_shape)
+    yield ResizeFn(ops.PAGED, ops.paged_shape)
+    yield ResizeFn(ops.PLACES, ops.places_shape)

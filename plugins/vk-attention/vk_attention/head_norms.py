@@ -3,7 +3,7 @@
 import numpy as np
 
 from vk_attention.kernels import build_cached
-from vk_attention.ops import CACHED, NORMED
+from vk_attention.ops import CACHED, NORMED, PAGED
 from vkcore.plugin import Graph, Node, PassContext, Trait, Value
 
 _PERMUTE = "aten.permute.default"
@@ -11,7 +11,7 @@ _PERMUTE = "aten.permute.default"
 
 def fuse_head_norms(graph: Graph, context: PassContext) -> int:
     norms, count = context.ops_with(Trait.RMS_NORM), 0
-    for node in graph.find(CACHED):
+    for node in graph.find(CACHED, PAGED):
         impl, paths = context.impl(node), [_path_to_norm(graph, node, node[name], norms) for name in ("query", "key")]
         if not impl or impl.build is not build_cached or not all(paths) or node["query"] is node["key"]:
             continue  # Another plugin's kernel for this op keeps its nodes.
@@ -29,10 +29,11 @@ def fuse_head_norms(graph: Graph, context: PassContext) -> int:
             for step in permutes:
                 views.append(step.copy(source=args[name], outputs=(step.output.like(dtype=args[name].dtype),)))
                 args[name] = views[-1].output
-        if all(map(context.impl, [*views, node.copy(op=NORMED, args=args)])):
+        op = NORMED if node.op == CACHED else PAGED
+        if all(map(context.impl, [*views, node.copy(op=op, args=args)])):
             for view in views:
                 graph.insert(view)
-            graph.edit(node, op=NORMED, args=args)
+            graph.edit(node, op=op, args=args)
             count += 1
     return count
 

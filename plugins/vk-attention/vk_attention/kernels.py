@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 from vk_attention.many_queries import attend_many
-from vk_attention.ops import Scoring, spans_shape
+from vk_attention.ops import Scoring, key_count, spans_shape
 from vkcore.plugin import TYPE_CODES, Call, Part, Shader, Tensor
 
-MASK_SPANS, CACHE_SLOTS, CACHE_WRITE, ATTEND_ONE = (
-    Shader(__file__, name) for name in ("mask_spans", "cache_slots", "cache_write", "attend_one")
+MASK_SPANS, CACHE_SLOTS, PAGE_PLACES, CACHE_WRITE, ATTEND_ONE = (
+    Shader(__file__, name) for name in ("mask_spans", "cache_slots", "page_places", "cache_write", "attend_one")
 )
 _HEADS_LAST = (0, 2, 1, 3)  # The result is stored in this order of axes, so the output projection needs no copy.
 # attend_one.comp has 256 threads. Four of them share a key, and each of a head's elements needs one.
@@ -38,6 +38,24 @@ def build_slots(call: Call, positions: Tensor, capacity: int) -> Tensor:
     return slots
 
 
+def build_places(call: Call, tables: Tensor, pages: Tensor, offsets: Tensor, capacity: int, page_size: int) -> None:
+    (batch, width), places = tables.shape, call.output()
+    call.dispatch(
+        PAGE_PLACES,
+        threads=places.numel,
+        reads={"tables": call.dense(tables), "pages": call.dense(pages), "offsets": call.dense(offsets)},
+        writes={"places": places},
+        params={
+            "batch": batch,
+            "width": width,
+            "queries": pages.shape[1],
+            "capacity": capacity,
+            "page_size": page_size,
+        },
+        fault=f"index {{}} is out of range: the cache has {capacity} pages of {page_size} rows",
+    )
+
+
 def build_attention(
     call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, spans: Tensor | None, scoring: Any, *sinks: Tensor
 ) -> None:
@@ -54,18 +72,23 @@ def attend(
     scoring: Scoring,
     y: Tensor,
     sinks: Tensor | None = None,
+    places: Tensor | None = None,
 ) -> None:
-    """Write attention's result into `y`, which must be stored as [batch, queries, heads, head size]."""
-    common = _scoring_part(call, q, k, mask, spans, scoring, y, sinks)
+    """Write attention's result into `y`, which must be stored as [batch, queries, heads, head size].
+
+    With `places`, `k` and `v` are paged caches.
+    """
+    common = _scoring_part(call, q, k, mask, spans, scoring, y, sinks, places)
     if _takes_one(q, v) and k.numel:
         is_regular = k.shape[0] == 1 or k.strides[0] == math.prod(k.shape[1:])
         # The step between keys is a constant of the shader, so it must not vary with their count.
         if not (is_regular and k.strides == v.strides and k.is_aligned(8) and v.is_aligned(8)):
             k, v = call.dense(k), call.dense(v)
-        unused = dict.fromkeys(("new_k", "new_v", "cosines", "sines", "gains", "slots"))
-        _attend_one(call, q, k, mask, [common, Part(reads={"k": k, "v": v, **unused}, constants={"ALIGNED": True})])
+        unused = dict.fromkeys(("new_k", "new_v", "cosines", "sines", "gains"))
+        old = Part(reads={"k": k, "v": v, "slots": places, **unused}, constants={"ALIGNED": True})
+        _attend_one(call, q, k, key_count(q, k, places), mask, [common, old])
     else:
-        attend_many(call, q, k, v, y, common)
+        attend_many(call, q, k, v, y, common, places)
 
 
 def build_cached(
@@ -87,9 +110,11 @@ def build_cached(
     eps: float = 0.0,
     sinks: Tensor | None = None,
 ) -> None:
-    k, v, y = call.updated(k, 1), call.updated(v, 2), call.output(order=_HEADS_LAST)
-    batch, heads, queries, dim = q.shape
-    new = Part(reads={"slots": call.dense(slots), "cosines": None, "sines": None}, writes={"k": k, "v": v})
+    """The caches are paged if `slots` has a row for each sequence, as the result of PLACES does."""
+    k, v, y, slots = call.updated(k, 1), call.updated(v, 2), call.output(order=_HEADS_LAST), call.dense(slots)
+    (batch, heads, queries, dim), places = q.shape, slots if slots.rank == 2 else None
+    keys = key_count(q, k, places)
+    new = Part(reads={"slots": slots, "cosines": None, "sines": None}, writes={"k": k, "v": v})
     new.reads["gains"], new.constants["EPS"] = gains and call.dense(gains), float(eps)
     table_batches, _, table_queries, _ = (1, 1, 1, *cos.shape)[-4:] if cos else (1, 1, 1, 1)
     batch_step, query_step = table_queries * (table_batches > 1), int(table_queries > 1)
@@ -97,12 +122,13 @@ def build_cached(
         new.reads |= {"cosines": call.dense(cos), "sines": call.dense(sin)}
         new.constants |= {"ROTATED": rotated, "ANGLES": cos.shape[-1], "INTERLEAVED": bool(interleaved)}
     new.constants["ALIGNED"] = dim % 4 == 0 and not (cos and rotated % 8)
-    if _takes_one(q, v):
+    # With pages, one sequence may read the row that another writes, so a batch needs a barrier between the two.
+    if _takes_one(q, v) and (batch == 1 or not places):
         (new_k, k_step), (new_v, v_step) = _packed_heads(call, new_k), _packed_heads(call, new_v)
         new.reads |= {"new_k": new_k, "new_v": new_v}
         new.constants |= {"NEW_K_STEP": k_step, "NEW_V_STEP": v_step, "TABLE_STEP": batch_step}
-        common = _scoring_part(call, q, k, mask, spans, Scoring(*scoring), y, sinks)
-        _attend_one(call, q, k, mask, [common, new], guarded=True)
+        common = _scoring_part(call, q, k, mask, spans, Scoring(*scoring), y, sinks, places)
+        _attend_one(call, q, k, keys, mask, [common, new], guarded=True)
         return
     q, new_k, new_v = (x if x.is_aligned(1 if dim % 4 else 4) else call.dense(x) for x in (q, new_k, new_v))
     rotated_heads, dtype = heads if cos or gains else 0, "float16" if k.dtype == "float16" else "float32"
@@ -119,16 +145,16 @@ def build_cached(
             "strides": [*q.strides, *new_k.strides, *new_v.strides],
             "count": count,
             "queries": queries,
-            "keys": k.shape[2],
+            "keys": keys,
             "table_batch_step": batch_step,
             "table_query_step": query_step,
         },
         constants={"HEADS": rotated_heads, "KV_HEADS": k.shape[1], "DIM": dim, "HEAD_LANES": lanes},
-        parts=[new],
+        parts=[new, Part(constants={"PAGE": k.shape[2] if places else 0})],
         guarded=True,
     )
     if y.numel:
-        attend(call, rotated_q or q, k, v, mask, spans, Scoring(*scoring), y, sinks)
+        attend(call, rotated_q or q, k, v, mask, spans, Scoring(*scoring), y, sinks, places)
 
 
 def build_cached_with_sinks(call: Call, *args: Any) -> None:
@@ -145,15 +171,17 @@ def _scoring_part(
     scoring: Scoring,
     y: Tensor,
     sinks: Tensor | None,
+    places: Tensor | None,
 ) -> Part:
-    """The arguments of scores.glsl."""
+    """The arguments of scores.glsl, and the constant of pages.glsl."""
     mask_sizes = (1, 1, 1, *mask.shape)[-4:-1] if mask else (1, 1, 1)
     logits = {name: call.dense(x) for name, x in (("MASK_TYPE", mask), ("SINKS_TYPE", sinks)) if x}
     return Part(
         reads={"logits": list(logits.values()) or None, "spans": mask and spans and call.dense(spans)},
         writes={"y": y},
-        params={"keys": k.shape[2]},
+        params={"keys": key_count(q, k, places)},
         constants={
+            "PAGE": k.shape[2] if places else 0,
             **{name: TYPE_CODES[x.dtype] for name, x in logits.items()},
             "MASK_AXES": sum(bit for bit, size in zip((4, 2, 1), mask_sizes, strict=True) if size > 1),
             "CAUSAL": bool(scoring.causal),
@@ -193,12 +221,12 @@ def _decode_shape(call: Call, batch: int, heads: int, group: int, key_bytes: int
 
 
 def _attend_one(
-    call: Call, q: Tensor, k: Tensor, mask: Tensor | None, parts: list[Part], guarded: bool = False
+    call: Call, q: Tensor, k: Tensor, keys: int, mask: Tensor | None, parts: list[Part], guarded: bool = False
 ) -> None:
     batch, heads, _, dim = q.shape
     has_mask_per_head = mask and mask.rank > 2 and mask.shape[-3] > 1
     own_heads, passes, splits = _decode_shape(
-        call, batch, heads, 1 if has_mask_per_head else heads // k.shape[1], dim * k.itemsize, k.shape[2]
+        call, batch, heads, 1 if has_mask_per_head else heads // k.shape[1], dim * k.itemsize, keys
     )
     units = batch * heads // own_heads
     q, q_step = _packed_heads(call, q)

@@ -2,22 +2,25 @@
 
 import math
 
+from vk_attention.ops import key_count
 from vkcore.plugin import Call, Expr, Part, Shader, Tensor, tuning
 
 ATTEND, ATTEND_MATRIX = Shader(__file__, "attend"), Shader(__file__, "attend_matrix")
 _OCTET = 8  # attend_matrix.comp loads this many elements of a head at once.
 
 
-def attend_many(call: Call, q: Tensor, k: Tensor, v: Tensor, y: Tensor, scoring: Part) -> None:
-    """`scoring` holds the arguments of scores.glsl, and `y` as the result."""
+def attend_many(call: Call, q: Tensor, k: Tensor, v: Tensor, y: Tensor, scoring: Part, places: Tensor | None) -> None:
+    """`scoring` holds the arguments of scores.glsl, and `y` as the result. With `places`, `k` and `v` are paged."""
+    keys, scoring.reads["places"] = key_count(q, k, places), places
     (batch, heads, queries, _), head_sizes = q.shape, [-(-x.shape[3] // _OCTET) * _OCTET for x in (q, v)]
     is_half = call.features.matrix_size and all(call.may_halve(x, place) for place, x in enumerate((q, k, v)))
-    if is_half and (shape := _matrix_shape(call, batch * heads, queries, k.shape[2], *head_sizes)):
+    pads_pages = places and q.shape[3] % _OCTET  # That would copy the whole cache.
+    if is_half and not pads_pages and (shape := _matrix_shape(call, batch * heads, queries, keys, *head_sizes)):
         q, k, v = (_in_octets(call, x) for x in (q, k, v))
         _on_matrix_units(call, shape, q, k, v, y, scoring)
     else:
         q, k, v = (x if x.is_aligned(1 if x.shape[3] % 4 else 4) else call.dense(x) for x in (q, k, v))
-        _in_float32(call, q, k, v, scoring)
+        _in_float32(call, q, k, v, keys, scoring)
 
 
 def _operands(q: Tensor, k: Tensor, v: Tensor, rows: int, tile: int) -> Part:
@@ -29,7 +32,7 @@ def _operands(q: Tensor, k: Tensor, v: Tensor, rows: int, tile: int) -> Part:
     return part
 
 
-def _in_float32(call: Call, q: Tensor, k: Tensor, v: Tensor, scoring: Part) -> None:
+def _in_float32(call: Call, q: Tensor, k: Tensor, v: Tensor, keys: int, scoring: Part) -> None:
     (batch, heads, queries, dim), tuned = q.shape, call.features.tuning.attention
     quads = -(-v.shape[3] // 4)
     wanted = 1 << (-(-quads * tuned.own_queries // tuned.own_sums) - 1).bit_length()
@@ -39,7 +42,7 @@ def _in_float32(call: Call, q: Tensor, k: Tensor, v: Tensor, scoring: Part) -> N
     rows = tuned.workgroup // lanes * own_rows
     staged_lanes = min(1 << max((tuned.staged_quads // (4 * own_quads * lanes)).bit_length() - 1, 0), lanes)
     slices = -(-dim // (4 * tuned.sliced_quads))
-    is_long = k.shape[2] * max(dim, v.shape[3], 32) > tuning.LONGEST_UNCHECKED_HEAD
+    is_long = keys * max(dim, v.shape[3], 32) > tuning.LONGEST_UNCHECKED_HEAD
     call.dispatch(
         ATTEND,
         groups=batch * heads * -(-queries // rows),

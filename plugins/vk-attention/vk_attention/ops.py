@@ -11,6 +11,7 @@ from vkcore.plugin import FLOATS, Node, OpSchema, Tensor
 SDPA = "aten.scaled_dot_product_attention.default"
 SPANS, SLOTS, ATTENTION, CACHED = "vk.mask_spans", "vk.cache_slots", "vk.attention", "vk.cached_attention"
 NORMED, WITH_SINKS, CACHED_WITH_SINKS = f"{CACHED}/normed", f"{ATTENTION}/sinks", f"{CACHED}/sinks"
+PLACES, PAGED = "vk.page_places", "vk.paged_attention"
 MAX_HEAD_SIZE = 512
 CACHES = ("key_cache", "value_cache")
 ROTATION = ("cos", "sin", "interleaved", "rotated")  # These mean what they do in Trait.ROTARY_EMBEDDING.
@@ -31,6 +32,11 @@ SCHEMAS = (
     # `sinks` is [heads, 1, 1], or [1, heads, 1, 1].
     OpSchema(WITH_SINKS, (*_ATTENTION_ARGUMENTS, "sinks")),
     OpSchema(CACHED_WITH_SINKS, (*_ATTENTION_ARGUMENTS, *CACHES, "slots", *ROTATION, "sinks")),
+    # Checks the indices of a cache of `capacity` pages. For each sequence it gives the pages that it reads, from
+    # `tables`, followed by the slots that its new rows go to, from `pages` and `offsets`.
+    OpSchema(PLACES, ("tables", "pages", "offsets", "capacity", "page_size")),
+    # Cached attention over caches of [pages, heads, page size, head size], with norms and sinks if they are given.
+    OpSchema(PAGED, (*_ATTENTION_ARGUMENTS, *CACHES, "places", *ROTATION, "gains", "eps", "sinks")),
 )
 
 
@@ -39,6 +45,11 @@ class Scoring(NamedTuple):
     softcap: float = 0.0  # Unless this is 0, each score becomes softcap * tanh(score / softcap).
     causal: bool = False
     zero_if_hidden: bool = True  # If True, a query that sees no key gives zeros. Otherwise it gives NaN.
+
+
+def key_count(q: Tensor, k: Tensor, places: Tensor | None) -> int:
+    """How many keys each sequence has. With `places`, `k` is a paged cache."""
+    return (places.shape[1] - q.shape[2]) * k.shape[2] if places else k.shape[2]
 
 
 def spans_shape(mask: Tensor) -> tuple[int, ...]:
@@ -51,6 +62,16 @@ def slots_shape(positions: Tensor, capacity: int) -> tuple[int, ...]:
     return positions.shape
 
 
+def places_shape(tables: Tensor, pages: Tensor, offsets: Tensor, capacity: int, page_size: int) -> tuple[int, ...]:
+    if any(x.rank != 2 or x.dtype not in ("int64", "int32") for x in (tables, pages, offsets)):
+        raise ValueError("the indices of a paged cache must be matrices of integers")
+    if pages.shape != offsets.shape or tables.shape[0] != pages.shape[0]:
+        raise ValueError("the tables, pages and offsets do not fit together")
+    if not (capacity > 0 and page_size > 0 and capacity * page_size < 2**31 and tables.shape[1]):
+        raise ValueError("a paged cache, and each of its tables, needs at least one page")
+    return tables.shape[0], tables.shape[1] + pages.shape[1]
+
+
 def attention_shape(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, spans: Tensor | None, *_: Any
 ) -> tuple[int, ...]:
@@ -59,11 +80,15 @@ def attention_shape(
         raise ValueError(
             f"q, k and v of shapes {list(q.shape)}, {list(k.shape)} and {list(v.shape)} do not fit together"
         )
+    _check_mask(q, keys, mask, spans)
+    return batch, heads, queries, v.shape[-1]
+
+
+def _check_mask(q: Tensor, keys: int, mask: Tensor | None, spans: Tensor | None) -> None:
     if mask:
-        mask.broadcast_to((batch, heads, queries, keys))
+        mask.broadcast_to((*q.shape[:3], keys))
         if mask.shape[-1] != keys or not spans or (spans.shape, spans.dtype) != (spans_shape(mask), "int32"):
             raise ValueError("the mask does not fit the keys, or its spans")
-    return batch, heads, queries, v.shape[-1]
 
 
 def cached_shape(
@@ -76,18 +101,54 @@ def cached_shape(
     k: Tensor,
     v: Tensor,
     slots: Tensor,
-    cos: Tensor | None,
-    sin: Tensor | None,
-    interleaved: bool,
-    rotated: int,
-    gains: Tensor | None = None,
-    eps: float = 0.0,
+    *rotation: Any,
 ) -> list[tuple[int, ...]]:
     shape = attention_shape(q, k, v, mask, spans)
     batch, _, queries, dim = q.shape
     fits = new_k.shape == new_v.shape == (batch, k.shape[1], queries, dim) and k.shape == v.shape and k.shape[2] > 0
     if not fits or (slots.shape, slots.dtype) != ((queries,), "int32"):
         raise ValueError("the new keys, values or positions do not fit the cache")
+    _check_rotation(q, *rotation)
+    return [shape, k.shape, v.shape]
+
+
+def paged_shape(
+    q: Tensor,
+    new_k: Tensor,
+    new_v: Tensor,
+    mask: Tensor | None,
+    spans: Tensor | None,
+    scoring: Any,
+    k: Tensor,
+    v: Tensor,
+    places: Tensor,
+    *rest: Any,
+) -> list[tuple[int, ...]]:
+    (batch, heads, queries, dim), (_, kv_heads, _, kv_dim), (*rotation, sinks) = q.shape, k.shape, rest
+    fits = new_k.shape == new_v.shape == (batch, kv_heads, queries, dim) and k.shape == v.shape and kv_dim == dim
+    if not fits or not k.numel or heads % kv_heads:
+        raise ValueError("the queries, new keys or new values do not fit the paged cache")
+    if k.numel >= 2**32:
+        raise ValueError("a paged cache must have fewer than 2**32 elements")
+    if (places.rank, places.dtype) != (2, "int32") or places.shape[0] != batch or places.shape[1] <= queries:
+        raise ValueError("the places do not fit the queries")
+    _check_mask(q, key_count(q, k, places), mask, spans)
+    _check_rotation(q, *rotation)
+    if sinks:
+        _check_sinks(q, sinks)
+    return [q.shape, k.shape, v.shape]
+
+
+def _check_rotation(
+    q: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    interleaved: bool,
+    rotated: int,
+    gains: Tensor | None = None,
+    eps: float = 0.0,
+) -> None:
+    batch, _, queries, dim = q.shape
     if cos or sin:
         if not (cos and sin and cos.shape == sin.shape and cos.shape[-1] in (rotated, rotated // 2)):
             raise ValueError("the rotation's tables do not fit together")
@@ -96,15 +157,18 @@ def cached_shape(
         cos.broadcast_to((batch, 1, queries, cos.shape[-1]))
     if gains and (gains.shape != (2, dim) or gains.dtype not in FLOATS):
         raise ValueError("the weights of the norms do not fit the heads")
-    return [shape, k.shape, v.shape]
 
 
 def shape_with_sinks(shape: Callable[..., Any], q: Tensor, *args: Any) -> Any:
     """The shapes that `shape` gives for the same op without sinks."""
     *others, sinks = args
+    _check_sinks(q, sinks)
+    return shape(q, *others)
+
+
+def _check_sinks(q: Tensor, sinks: Tensor) -> None:
     if (1, 1, 1, 1, *sinks.shape)[-4:] != (1, q.shape[1], 1, 1) or sinks.dtype not in FLOATS:
         raise ValueError("there must be one sink for each head")
-    return shape(q, *others)
 
 
 def accepts_attention(node: Node) -> str | None:

@@ -2,7 +2,18 @@
 
 from typing import Any
 
-from vk_attention.ops import ATTENTION, CACHED, CACHED_WITH_SINKS, ROTATION, SDPA, SLOTS, SPANS, WITH_SINKS, Scoring
+from vk_attention.ops import (
+    ATTENTION,
+    CACHED,
+    CACHED_WITH_SINKS,
+    PAGED,
+    ROTATION,
+    SDPA,
+    SLOTS,
+    SPANS,
+    WITH_SINKS,
+    Scoring,
+)
 from vkcore.plugin import Graph, Node, PassContext, Trait, Value
 
 _PERMUTE, _EXPAND = "aten.permute.default", "aten.expand.default"
@@ -159,7 +170,7 @@ def fuse_rotations(graph: Graph, context: PassContext) -> int:
     """Merges the rotary embeddings of the query and the new key into cached attention, whichever plugin made them."""
     rotations = context.ops_with(Trait.ROTARY_EMBEDDING)
     count = 0
-    for node in graph.find(CACHED, CACHED_WITH_SINKS):
+    for node in graph.find(CACHED, CACHED_WITH_SINKS, PAGED):
         of_query, of_key = (_rotation(graph, node, node[name], rotations) for name in ("query", "key"))
         if not of_query or not of_key or node["cos"] is not None:
             continue

@@ -43,7 +43,7 @@ void add_products(uint start, uint first_quad, bool has_queries) {
     }
     EACH_ITEM(i, TILE * SLICE) {
         uint item = ITEM(i, TILE * SLICE), key = min(start + item / SLICE, last_key);
-        of_k[i] = load_quad(k, K_TYPE, k_base + key * k_row_step, first_quad + item % SLICE, DIM);
+        of_k[i] = load_quad(k, K_TYPE, k_start(key), first_quad + item % SLICE, DIM);
     }
     barrier();
     EACH_ITEM(i, ROWS * SLICE) {
@@ -85,7 +85,7 @@ void add_values(uint start, uint first_lane, bool has_queries) {
     vec4 of_v[(VALUES + THREADS - 1u) / THREADS];
     EACH_ITEM(i, VALUES) {
         uint item = ITEM(i, VALUES), key = min(start + first_lane + item / V_PITCH / 4u + item / V_PITCH % 4u * LANES, last_key);
-        of_v[i] = load_quad(v, V_TYPE, v_base + key * v_row_step, item % V_PITCH, V_DIM);
+        of_v[i] = load_quad(v, V_TYPE, v_start(key), item % V_PITCH, V_DIM);
     }
     barrier();
     EACH_ITEM(i, VALUES) if (local_index() + i * THREADS < VALUES) staged[local_index() + i * THREADS] = of_v[i];
@@ -116,7 +116,7 @@ void store_row(uint r) {
 
 // Attention for many queries, in float32, without matrix units. Both products are tiled in registers.
 // q: [batch, HEADS, queries, DIM]; k: [batch, KV_HEADS, keys, DIM]; v: the same with V_DIM; last axes contiguous.
-// y: dense [batch, queries, HEADS, V_DIM].
+// k and v may instead be paged. y: dense [batch, queries, HEADS, V_DIM].
 // It reads only the keys that the mask lets some query see, and keeps a running maximum and total for the softmax.
 void main() {
     find_queries(group_index());

@@ -95,11 +95,11 @@ void load_queries(uint own_row) {
 void fetch_tile(uint start, uint last) {
     EACH(i, K_LOADS) {
         uint item = local_index() + i * THREADS;
-        next_k[i] = load_half8(k, K_TYPE, (k_base + min(start + item / K_OCTETS, last) * k_row_step) / 8u + item % K_OCTETS);
+        next_k[i] = load_half8(k, K_TYPE, k_start(min(start + item / K_OCTETS, last)) / 8u + item % K_OCTETS);
     }
     EACH(i, V_LOADS) {
         uint item = local_index() + i * THREADS, octet = min(first_v_octet + item % V_OCTETS, V_DIM / 8u - 1u);
-        next_v[i] = load_half8(v, V_TYPE, (v_base + min(start + item / V_OCTETS, last) * v_row_step) / 8u + octet);
+        next_v[i] = load_half8(v, V_TYPE, v_start(min(start + item / V_OCTETS, last)) / 8u + octet);
     }
 }
 
@@ -246,7 +246,7 @@ void store_strip(uint s, uint own_row) {
 }
 
 // Attention for many queries on matrix units, with the operands rounded to float16. The scores stay in registers.
-// q: [batch, HEADS, queries, DIM]; k: [batch, KV_HEADS, keys, DIM]; v: [batch, KV_HEADS, keys, V_DIM];
+// q: [batch, HEADS, queries, DIM]; k: [batch, KV_HEADS, keys, DIM]; v: [batch, KV_HEADS, keys, V_DIM], or both paged;
 // y: dense [batch, queries, HEADS, V_DIM]. 8 divides DIM and V_DIM, and rows are aligned to 8 elements.
 void main() {
     find_queries(group_index() / V_PARTS);

@@ -11,6 +11,7 @@ layout(push_constant) uniform Params {
 };
 #include "scores.glsl"
 #include "rotation.glsl"
+#include "pages.glsl"
 CONSTANT int NEW_K_TYPE = NONE;
 CONSTANT int NEW_V_TYPE = NONE;
 CONSTANT uint KEY_STEP = 8;
@@ -35,6 +36,12 @@ shared vec4 lane_sums[V_LANES * OWN_HEADS * QUADS];
 shared vec4 lane_totals[V_LANES];
 
 vec4 fresh_quad(uint line, uint quad) { return fresh[line * QUADS + quad]; }
+
+// Where a key of this head starts in k, and its value in v.
+uint key_start(uint batch, uint kv_head, uint key) {
+    if (IS_PAGED) return paged_row(page_of_key(slots, batch, 1u, key), kv_head, key) * DIM;
+    return batch * KV_HEADS * keys * DIM + kv_head * head_step + key * KEY_STEP;
+}
 
 vec4 unpack_quad(int type, uvec2 bits) { return vec4(unpack_pair(type, bits.x), unpack_pair(type, bits.y)); }
 
@@ -103,6 +110,7 @@ vec4 combine(uint64_t partials, uint first_record, uint first_head, uint head, u
 // q: [batch, HEADS, DIM]; k, v: [batch, KV_HEADS, keys, DIM], by `head_step` and KEY_STEP;
 // y: dense [batch, HEADS, DIM]; 8 divides DIM. If there are new_k and new_v, [batch, KV_HEADS, DIM], then q and new_k
 // are normalized and rotated, and row slots[0] of k and v is written first.
+// If k and v are paged, `slots` holds the places of pages.glsl, and there are new rows only for a batch of one.
 // The number of workgroups is fixed, but only the keys that the mask lets through are read.
 void main() {
     // The splits that have keys start first.
@@ -110,14 +118,15 @@ void main() {
     uint batch = unit / (HEADS / OWN_HEADS), first_head = unit % (HEADS / OWN_HEADS) * OWN_HEADS, kv_head = first_head / GROUP;
     uint row = mask_row(batch, first_head, 0u, 1u);
     Span span = span_of(row, 0u);
-    uint slot = APPENDS ? min(AT_32(slots, 0u), keys - 1u) : ~0u;
+    uint slot = !APPENDS ? ~0u : IS_PAGED ? slot_of_query(slots, 0u, 1u, 0u) : min(AT_32(slots, 0u), keys - 1u);
+    uint target = IS_PAGED ? paged_row(slot / PAGE_KEYS, kv_head, slot) * DIM : key_start(batch, kv_head, slot);
     bool writes = APPENDS && split == 0u && first_head % GROUP == 0u && !has_fault();
 
     uint tiles = (span.end - span.first + TILE - 1u) / TILE, tiles_each = max((tiles + SPLITS - 1u) / SPLITS, 1u);
     uint used = max((tiles + tiles_each - 1u) / tiles_each, 1u);
     if (split >= used) return;
     uint begin = span.first + split * tiles_each * TILE, end = min(span.end, begin + tiles_each * TILE);
-    uint base = batch * KV_HEADS * keys * DIM + kv_head * head_step, v_lane = t / QUADS, v_quad = t % QUADS;
+    uint v_lane = t / QUADS, v_quad = t % QUADS;
 
     vec4 top = vec4(LOWEST), total = vec4(0.0), sums[OWN_HEADS];
     [[unroll]] for (uint h = 0u; h < OWN_HEADS; h++) sums[h] = vec4(0.0);
@@ -126,18 +135,20 @@ void main() {
     do {
         // Issue all of the tile's loads before waiting for any. The old contents of the row at `slot` are never used.
         uvec4 raw_k[PASSES * K_LOADS * (K_TYPE == F32 ? 2u : 1u)], raw_v[V_LOADS];
+        uint k_starts[PASSES], v_starts[V_LOADS];
+        [[unroll]] for (uint pass = 0u; pass < PASSES; pass++) k_starts[pass] = key_start(batch, kv_head, min(start + pass * 64u + t / 4u, last));
+        [[unroll]] for (uint i = 0u; i < V_LOADS; i++) v_starts[i] = key_start(batch, kv_head, min(start + v_lane + i * V_LANES, last));
         [[unroll]] for (uint i = 0u; i < PASSES * K_LOADS; i++) {
-            uint key = min(start + i / K_LOADS * 64u + t / 4u, last), octet = min(i % K_LOADS * 4u + t % 4u, OCTETS - 1u);
-            uint at = (base + key * KEY_STEP) / 8u + octet;
+            uint at = k_starts[i / K_LOADS] / 8u + min(i % K_LOADS * 4u + t % 4u, OCTETS - 1u);
             if (K_TYPE != F32) raw_k[i] = AT_32x4(k, at);
             else [[unroll]] for (uint part = 0u; part < 2u; part++) raw_k[2u * i + part] = AT_32x4(k, 2u * at + part);
         }
         [[unroll]] for (uint i = 0u; i < V_LOADS; i++) {
-            uint at = (base + min(start + v_lane + i * V_LANES, last) * KEY_STEP) / 4u + v_quad;
+            uint at = v_starts[i] / 4u + v_quad;
             raw_v[i] = V_TYPE == F32 ? AT_32x4(v, at) : uvec4(AT_32x2(v, at), 0u, 0u);
         }
         if (start == begin) {
-            load_fresh(batch, first_head, base + slot * KEY_STEP, writes);
+            load_fresh(batch, first_head, target, writes);
             barrier();
         }
 
@@ -151,7 +162,7 @@ void main() {
             [[unroll]] for (uint pass = 0u; pass < PASSES; pass++) {
                 uvec4 raw = raw_k[K_TYPE == F32 ? 2u * pass * K_LOADS + i : pass * K_LOADS + i / 2u];
                 vec4 key = K_TYPE == F32 ? uintBitsToFloat(raw) : unpack_quad(K_TYPE, i % 2u == 0u ? raw.xy : raw.zw);
-                if (APPENDS) key = mix(key, new_key, bvec4(start + pass * 64u + t / 4u == slot));
+                if (APPENDS) key = mix(key, new_key, bvec4(IS_PAGED ? k_starts[pass] == target : start + pass * 64u + t / 4u == slot));
                 [[unroll]] for (uint h = 0u; h < OWN_HEADS; h++) scores[pass][h] += dot(queries[h], key);
             }
         }
@@ -181,7 +192,7 @@ void main() {
             if (TILE % V_LANES != 0u && key >= TILE) continue;
             vec4 value = V_TYPE == F32 ? uintBitsToFloat(raw_v[i]) : unpack_quad(V_TYPE, raw_v[i].xy);
             vec4 weight = weights[min(key, TILE - 1u)];
-            if (APPENDS) value = mix(value, new_value, bvec4(min(start + key, last) == slot));
+            if (APPENDS) value = mix(value, new_value, bvec4(IS_PAGED ? v_starts[i] == target : min(start + key, last) == slot));
             total += weight;
             [[unroll]] for (uint h = 0u; h < OWN_HEADS; h++) sums[h] += weight[h] * value;
         }

@@ -1,13 +1,14 @@
 // The parameters and helpers that attend.comp and attend_matrix.comp share.
 layout(push_constant) uniform Params {
     VK_HEADER;
-    uint64_t q; uint64_t k; uint64_t v; uint64_t logits; uint64_t spans; uint64_t y;
+    uint64_t q; uint64_t k; uint64_t v; uint64_t logits; uint64_t spans; uint64_t y; uint64_t places;
     uint queries; uint keys;
     uint q_batch_step; uint q_head_step; uint q_row_step;
     uint k_batch_step; uint k_head_step; uint k_row_step;
     uint v_batch_step; uint v_head_step; uint v_row_step;
 };
 #include "scores.glsl"
+#include "pages.glsl"
 CONSTANT uint V_DIM = 8;
 CONSTANT uint ROWS = 32;  // Each workgroup takes this many queries.
 CONSTANT uint TILE = 16;  // It works through the keys this many at a time.
@@ -33,6 +34,11 @@ void find_queries(uint unit) {
     k_base = batch * k_batch_step + head / GROUP * k_head_step;
     v_base = batch * v_batch_step + head / GROUP * v_head_step;
 }
+
+// Where a key, and its value, start in k and v.
+uint paged_start(uint key) { return paged_row(page_of_key(places, batch, queries, key), head / GROUP, key) * DIM; }
+uint k_start(uint key) { return IS_PAGED ? paged_start(key) : k_base + key * k_row_step; }
+uint v_start(uint key) { return IS_PAGED ? paged_start(key) : v_base + key * v_row_step; }
 
 // Sets first_key and end_key to cover every thread's span.
 void join_spans(Span span) {

@@ -14,6 +14,7 @@ CONSTANT uint HEADS = 0;  // This is 0 if q is used as it is.
 CONSTANT uint KV_HEADS = 1;
 CONSTANT uint DIM = 8;
 #include "rotation.glsl"
+#include "pages.glsl"
 
 uint head_start(uint role, uint batch, uint head, uint query) {
     uvec4 steps = AT_32x4(strides, role);
@@ -22,6 +23,7 @@ uint head_start(uint role, uint batch, uint head, uint query) {
 
 // q: [batch, HEADS, queries, DIM]; new_k, new_v: [batch, KV_HEADS, queries, DIM], all with `strides`.
 // k, v: dense caches [batch, KV_HEADS, keys, DIM]; slots: [queries], from cache_slots.
+// If the caches are paged, `slots` holds the places of pages.glsl.
 // rotated_q: dense [batch, queries, HEADS, DIM].
 // Normalizes and rotates q and new_k, and writes the new rows into the caches. There are `count` heads in all.
 void main() {
@@ -35,13 +37,14 @@ void main() {
         store_head(rotated_q, ROTATED_Q_TYPE, (token * HEADS + head) * DIM);
         return;
     }
-    uint kv_head = (head - HEADS) % KV_HEADS, slot = AT_32(slots, query);
-    uint target = ((batch * KV_HEADS + kv_head) * keys + slot) * DIM;
+    uint kv_head = (head - HEADS) % KV_HEADS, slot = IS_PAGED ? slot_of_query(slots, batch, queries, query) : AT_32(slots, query);
+    uint target = (IS_PAGED ? paged_row(slot / PAGE_KEYS, kv_head, slot) : (batch * KV_HEADS + kv_head) * keys + slot) * DIM;
+    bool is_kept = IS_PAGED ? slot != ~0u : slot < keys;
     if (head < HEADS + KV_HEADS) {
         load_head(new_k, NEW_K_TYPE, head_start(KEY, batch, kv_head, query), KEY, table_row);
-        if (slot < keys) store_head(k, K_TYPE, target);
+        if (is_kept) store_head(k, K_TYPE, target);
     } else {
         load_head(new_v, NEW_V_TYPE, head_start(VALUE, batch, kv_head, query), VALUE, 0u);
-        if (slot < keys) store_head(v, V_TYPE, target);
+        if (is_kept) store_head(v, V_TYPE, target);
     }
 }

@@ -1,0 +1,93 @@
+"""Merges a paged KV cache into the attention that reads it, so that no sequence's keys are gathered into a copy.
+
+In PyTorch such a cache is `pool`, [pages, heads, page size, head size], and a step over it reads:
+
+    pool[pages, :, offsets] = rows.transpose(1, 2)
+    keys = pool[tables].transpose(1, 2).flatten(2, 3)
+"""
+
+from typing import Any, NamedTuple
+
+from vk_attention.ops import ATTENTION, PAGED, PLACES, WITH_SINKS
+from vkcore.plugin import Dim, Graph, Node, PassContext, Trait, Value
+
+_PERMUTE = "aten.permute.default"
+
+
+class _Access(NamedTuple):
+    pool: Value  # before the write
+    written: Value  # after it
+    rows: Value  # [batch, queries, heads, head size]
+    indices: tuple[Value, Value, Value]  # the tables, pages and offsets
+
+
+def fuse_paged_caches(graph: Graph, context: PassContext) -> int:
+    places: dict[Any, Value] = {}
+    # The number of pages may be dynamic, if the graph has a scalar that holds it.
+    sizes: dict[Any, Value] = {value.size: value for value in graph.values() if value.size and not value.producer}
+    reshapes, count = context.ops_with(Trait.RESHAPE), 0
+    for node in graph.find(ATTENTION, WITH_SINKS):
+        k, v = (_access(graph, node, node[name], reshapes) for name in ("key", "value"))
+        if not k or not v or k.written is v.written or k.indices != v.indices or k.pool.shape != v.pool.shape:
+            continue
+        capacity, page_size = sizes.get(k.pool.shape[0], k.pool.shape[0]), k.pool.shape[2]
+        if not isinstance(capacity, int | Value) or not isinstance(page_size, int) or 0 in k.pool.shape:
+            continue
+        arguments = (*k.indices, capacity, page_size)
+        if arguments not in places:
+            (batch, width), (_, queries) = k.indices[0].shape, k.indices[1].shape
+            places[arguments] = graph.add(PLACES, arguments, Value("int32", (batch, _sum(width, queries)), "places"))
+        args = {"sinks": None} | node.named | {"key": _heads_first(graph, k.rows), "value": _heads_first(graph, v.rows)}
+        args |= {"key_cache": k.pool, "value_cache": v.pool, "places": places[arguments]}
+        args |= {"cos": None, "sin": None, "interleaved": False, "rotated": 0, "gains": None, "eps": 0.0}
+        replaced = (node.output, k.written, v.written)
+        fused = graph.insert(Node(PAGED, args, tuple(value.like() for value in replaced)))
+        for old, new in zip(replaced, fused.outputs, strict=True):
+            graph.replace(old, new)
+        graph.remove(node)
+        count += 1
+    return count
+
+
+def _access(graph: Graph, attention: Node, keys: Value, reshapes: frozenset[str]) -> _Access | None:
+    """The write and the read of a pool that make `keys`, if nothing else in the step uses what they make."""
+    if attention.inputs.count(keys) != 1:
+        return None
+    value, user = keys, attention
+    while (step := value.made_by(*reshapes)) and graph.sole_user(value) is user:
+        value, user = step.source, step
+    transpose = value.made_by(_PERMUTE) if value.rank == 5 and graph.sole_user(value) is user else None
+    if not transpose or [axis % 5 for axis in transpose["dims"]] != [0, 2, 1, 3, 4]:
+        return None
+    read = transpose.source.made_by("aten.index.Tensor") if graph.sole_user(transpose.source) else None
+    write = read and read.source.made_by("aten.index_put.default")
+    if not read or not write or write["accumulate"] or write.output.rank != 4:
+        return None
+    if write.output.users.keys() != {read} or _indexed_axes(read) != [0] or _indexed_axes(write) != [0, 2]:
+        return None
+    indices = tables, pages, offsets = read["indices"][0], write["indices"][0], write["indices"][2]
+    (batch, _, queries, _), (_, heads, _, dim) = attention["query"].shape, write.output.shape
+    fits = pages.shape == offsets.shape == (batch, queries) and tables.rank == 2 and tables.shape[0] == batch
+    fits &= write["values"].shape == (batch, queries, heads, dim) and (keys.shape[1], keys.shape[3]) == (heads, dim)
+    if not fits or any(index.dtype not in ("int64", "int32") for index in indices):
+        return None
+    return _Access(write["self"], write.output, write["values"], indices)
+
+
+def _indexed_axes(node: Node) -> list[int]:
+    return [axis for axis, index in enumerate(node["indices"]) if index is not None]
+
+
+def _heads_first(graph: Graph, rows: Value) -> Value:
+    """`rows` with its heads ahead of its queries. If a transpose made it, this undoes that, for later passes' sake."""
+    order = (0, 2, 1, 3)
+    if (step := rows.made_by(_PERMUTE)) and tuple(axis % 4 for axis in step["dims"]) == order:
+        return step.source
+    return graph.add(_PERMUTE, {"self": rows, "dims": order}, rows.like(shape=[rows.shape[axis] for axis in order]))
+
+
+def _sum(a: int | Dim, b: int | Dim) -> int | Dim:
+    if isinstance(a, int) and isinstance(b, int):
+        return a + b
+    one, other = (size.example if isinstance(size, Dim) else size for size in (a, b))
+    return Dim(f"{a} + {b}", None if one is None or other is None else one + other)
