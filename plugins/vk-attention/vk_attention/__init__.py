@@ -41,7 +41,7 @@ def vk_op_impl() -> Iterator[OpImpl | OpSchema]:
     yield OpImpl(ops.NORMED, kernels.build_cached, accepts=ops.accepts_attention)
     yield OpImpl(ops.SPANS, kernels.build_spans)
     yield OpImpl(ops.SLOTS, kernels.build_slots)
-    yield OpImpl(ops.PLACES, kernels.build_places)
+    yield OpImpl(ops.PLACES, kernels.build_places, half_args=("cache",))
 
 
 @hookimpl

@@ -38,8 +38,8 @@ def build_slots(call: Call, positions: Tensor, capacity: int) -> Tensor:
     return slots
 
 
-def build_places(call: Call, tables: Tensor, pages: Tensor, offsets: Tensor, capacity: int, page_size: int) -> None:
-    (batch, width), places = tables.shape, call.output()
+def build_places(call: Call, tables: Tensor, pages: Tensor, offsets: Tensor, cache: Tensor) -> None:
+    (batch, width), (capacity, _, page_size, _), places = tables.shape, cache.shape, call.output()
     call.dispatch(
         PAGE_PLACES,
         threads=places.numel,

@@ -32,9 +32,9 @@ SCHEMAS = (
     # `sinks` is [heads, 1, 1], or [1, heads, 1, 1].
     OpSchema(WITH_SINKS, (*_ATTENTION_ARGUMENTS, "sinks")),
     OpSchema(CACHED_WITH_SINKS, (*_ATTENTION_ARGUMENTS, *CACHES, "slots", *ROTATION, "sinks")),
-    # Checks the indices of a cache of `capacity` pages. For each sequence it gives the pages that it reads, from
-    # `tables`, followed by the slots that its new rows go to, from `pages` and `offsets`.
-    OpSchema(PLACES, ("tables", "pages", "offsets", "capacity", "page_size")),
+    # Checks the indices of a paged cache, of which only the shape matters. For each sequence it gives the pages that
+    # it reads, from `tables`, followed by the slots that its new rows go to, from `pages` and `offsets`.
+    OpSchema(PLACES, ("tables", "pages", "offsets", "cache")),
     # Cached attention over caches of [pages, heads, page size, head size], with norms and sinks if they are given.
     OpSchema(PAGED, (*_ATTENTION_ARGUMENTS, *CACHES, "places", *ROTATION, "gains", "eps", "sinks")),
 )
@@ -62,7 +62,8 @@ def slots_shape(positions: Tensor, capacity: int) -> tuple[int, ...]:
     return positions.shape
 
 
-def places_shape(tables: Tensor, pages: Tensor, offsets: Tensor, capacity: int, page_size: int) -> tuple[int, ...]:
+def places_shape(tables: Tensor, pages: Tensor, offsets: Tensor, cache: Tensor) -> tuple[int, ...]:
+    capacity, _, page_size, _ = cache.shape
     if any(x.rank != 2 or x.dtype not in ("int64", "int32") for x in (tables, pages, offsets)):
         raise ValueError("the indices of a paged cache must be matrices of integers")
     if pages.shape != offsets.shape or tables.shape[0] != pages.shape[0]:

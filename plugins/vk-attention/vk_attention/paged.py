@@ -23,22 +23,20 @@ class _Access(NamedTuple):
 
 def fuse_paged_caches(graph: Graph, context: PassContext) -> int:
     places: dict[Any, Value] = {}
-    # The number of pages may be dynamic, if the graph has a scalar that holds it.
-    sizes: dict[Any, Value] = {value.size: value for value in graph.values() if value.size and not value.producer}
     reshapes, count = context.ops_with(Trait.RESHAPE), 0
     for node in graph.find(ATTENTION, WITH_SINKS):
         k, v = (_access(graph, node, node[name], reshapes) for name in ("key", "value"))
         if not k or not v or k.written is v.written or k.indices != v.indices or k.pool.shape != v.pool.shape:
             continue
-        capacity, page_size = sizes.get(k.pool.shape[0], k.pool.shape[0]), k.pool.shape[2]
-        if not isinstance(capacity, int | Value) or not isinstance(page_size, int) or 0 in k.pool.shape:
+        if 0 in k.pool.shape:
             continue
-        arguments = (*k.indices, capacity, page_size)
-        if arguments not in places:
+        key = (*k.indices, k.pool.shape[0], k.pool.shape[2])
+        if key not in places:
             (batch, width), (_, queries) = k.indices[0].shape, k.indices[1].shape
-            places[arguments] = graph.add(PLACES, arguments, Value("int32", (batch, _sum(width, queries)), "places"))
+            result = Value("int32", (batch, _sum(width, queries)), "places")
+            places[key] = graph.add(PLACES, (*k.indices, k.pool), result)
         args = {"sinks": None} | node.named | {"key": _heads_first(graph, k.rows), "value": _heads_first(graph, v.rows)}
-        args |= {"key_cache": k.pool, "value_cache": v.pool, "places": places[arguments]}
+        args |= {"key_cache": k.pool, "value_cache": v.pool, "places": places[key]}
         args |= {"cos": None, "sin": None, "interleaved": False, "rotated": 0, "gains": None, "eps": 0.0}
         replaced = (node.output, k.written, v.written)
         fused = graph.insert(Node(PAGED, args, tuple(value.like() for value in replaced)))

@@ -12,13 +12,13 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
-from vk_llm import building, entries
+from vk_llm import building, console, entries
 from vk_llm.cache_commands import list_models, remove
 from vk_llm.commands import Precision, Quantize, chat, generate
 from vk_llm.recipe import Recipe
 from vk_llm.source import Source, fingerprint
 
-from vkcore import Model, VkcoreError
+from vkcore import VkcoreError
 
 COMMAND = [sys.executable, "-m", "vkcore.cli", "generate"]
 
@@ -92,6 +92,23 @@ def test_a_hit_imports_neither_torch_nor_transformers(run, folder, expected):
 def test_seed(run, folder):
     first, again, other = (run(folder, temperature=3.0, top_k=50, top_p=0.9, seed=seed).out for seed in (1, 1, 2))
     assert first == again != other
+
+
+def test_stop_strings_a_penalty_and_a_schema(run, folder, expected, tmp_path):
+    text = expected("Hi")
+    assert run(folder, stop=["absent", text[4:7]]).out == text[: text.index(text[4:7])]
+    assert len(set(run(folder, repetition_penalty=1e3, max_tokens=20).out)) == 20 > len(set(expected("Hi", count=20)))
+    assert run(folder, temperature=5.0, min_p=1.0).out == text
+    (tmp_path / "schema.json").write_text('{"enum": ["жук", "кот"]}\r\n', "utf-16")
+    assert json.loads(run(folder, json_schema=tmp_path / "schema.json", max_tokens=60).out) in ("жук", "кот")
+
+
+def test_template_options(run, copied, expected):
+    template = (copied / "chat_template.jinja").read_text()
+    shown = "{{ message.content }}{{ note }}{{ '!' if loud }}"
+    (copied / "chat_template.jinja").write_text(template.replace("{{ message.content }}", shown))
+    assert run(copied, template_option=["note=a=b", "loud=False"]).out == expected("Hia=b")
+    assert run(copied, template_option=["loud=true"]).out == expected("Hi!")
 
 
 def test_calibrate_samples_text_and_shows_its_progress(run, folder):
@@ -201,6 +218,8 @@ def test_a_full_context_keeps_the_text(run, folder, expected, capsys):
         ({"prompt": "x" * 200}, "208 tokens; the context holds 96"),
         ({"prompt_file": Path("other")}, "two prompts"),
         ({"raw": True, "system": "Be brief."}, "--raw skips"),
+        ({"template_option": ["thinking"]}, "NAME=VALUE"),
+        ({"json_schema": Path(__file__)}, "Cannot read the schema"),
         ({"calibrate": True}, "Add --quantize"),
         ({"lora": Path("absent")}, "absent is not a folder"),
         ({"context": 97}, "only 96 positions"),
@@ -214,23 +233,28 @@ def test_mistakes(run, folder, options, message):
 
 
 def test_chat_remembers_and_reuses_its_cache(folder, expected, monkeypatch, capsys):
-    feed(monkeypatch, b"\xef\xbb\xbfHi\r\n\r\n" + b"x" * 99 + b"\nMore\n/clear\nMore\n/exit\nUnread\n")
+    feed(
+        monkeypatch,
+        b"\xef\xbb\xbfHi\r\n\r\n" + b"x" * 99 + b"\n" + b"M" * 30 + b"\nMore\n/clear\nMore\n/exit\nUnread\n",
+    )
     chat(folder, max_tokens=8)
     out, err = capsys.readouterr()
     first = expected("Hi")
-    assert out.splitlines() == [first, "", expected("Hi", first, "More"), expected("More")]
-    assert "Type /clear" in err and "Prompt: 13 tokens" in err
+    second = expected("Hi", first, "M" * 30)
+    assert out.splitlines() == [first, "", second, expected("Hi", first, "M" * 30, second, "More"), expected("More")]
+    # The last turn before /clear has 82 tokens, and the two full pages of the turns before it are reused.
+    assert "Type /clear" in err and "Prompt: 18 tokens" in err
 
 
-def test_chat_goes_on_after_ctrl_c_inside_a_step(folder, expected, monkeypatch, capsys):
-    submit, calls = Model.submit, itertools.count()
+def test_chat_goes_on_after_ctrl_c(folder, expected, monkeypatch, capsys):
+    show, calls = console.show, itertools.count()
 
-    def interrupted_once(*args):
-        if next(calls) == 3:
+    def interrupted_once(text):
+        show(text)
+        if next(calls) == 1:
             raise KeyboardInterrupt
-        return submit(*args)
 
-    monkeypatch.setattr(Model, "submit", interrupted_once)
+    monkeypatch.setattr(console, "show", interrupted_once)
     feed(monkeypatch, "Hi\r\nMore\r\n".encode("utf-16"))
     chat(folder, max_tokens=8)
     out, err = capsys.readouterr()

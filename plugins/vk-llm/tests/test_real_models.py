@@ -3,9 +3,10 @@
 import pytest
 import torch
 import transformers
-from vk_llm import store
+from vk_llm import LLM, store
 from vk_llm.commands import Quantize, generate
 from vk_llm.recipe import Recipe
+from vk_llm.requests import Request
 from vk_llm.source import Source
 
 from vkcore.testing import assert_same
@@ -47,11 +48,10 @@ def test_greedy_text_and_logits_equal_those_of_transformers(capsys, name, prompt
         generate(name, prompt, max_tokens=count)
         assert capsys.readouterr().out == tokenizer.decode(ids[inputs.input_ids.shape[1] :], skip_special_tokens=True)
 
-    recipe = Recipe(Source.of(name), "none", None, False)
-    entry = store.find_or_build(recipe)
-    decoder = store.load(recipe, entry, None)
-    with decoder.model, torch.no_grad():
-        more = list(decoder.generate(ids.tolist(), 2))
-        expected = reference(torch.tensor([[*ids.tolist(), more[0]]])).logits[0, -1]
-        assert_same(torch.from_numpy(decoder.logits()), expected, 1e-3)
-    assert entry.cpu_ops == []
+    with LLM(name, parallel=1) as llm, torch.no_grad():
+        first, second = llm.stream(Request(ids.tolist(), 2, ignore_eos=True, logprobs=20))
+        expected = reference(torch.tensor([[*ids.tolist(), first.token]])).logits[0, -1].log_softmax(0)
+    tokens, logprobs = zip(*second.logprobs.top, strict=True)
+    assert_same(torch.tensor(logprobs), expected[list(tokens)], 1e-3)
+    assert second.token == expected.argmax()
+    assert store.find_or_build(Recipe(Source.of(name), "none", None, False)).cpu_ops == []

@@ -14,9 +14,9 @@ import transformers
 
 from vk_llm import console, model_classes
 from vk_llm.checkpoints import CheckpointReader, reader_for
+from vk_llm.engine_export import compile_engine
 from vk_llm.entries import Built
 from vk_llm.errors import CHECK_FILES, ContextTooLong, failing_as
-from vk_llm.export import compile_decoder
 from vk_llm.formats import StoredModel
 from vk_llm.recipe import MAX_CONTEXT, Recipe
 from vk_llm.stacks import stacks_in_files
@@ -135,6 +135,7 @@ def _compile(
     default_precision = own_precision if recipe.quantize == "none" else "fp16"
     precision, longest = recipe.precision or default_precision, _positions(model.config)
     options: dict[str, Any] = {"precision": precision, "max_context": longest, "progress": begin}
+    options["is_for_one"] = recipe.parallel == 1
     if recipe.quantize != "none" and is_quantized:
         console.note(f"The weights are already quantized, so --quantize {recipe.quantize} leaves them as they are.")
     elif recipe.quantize != "none":
@@ -145,11 +146,11 @@ def _compile(
             options["calibration"] = sample_text(model, codec, begin)
     default_context = min(DEFAULT_CONTEXT, longest)
     try:
-        program = compile_decoder(model, context=recipe.context or default_context, **options)
+        program = compile_engine(model, context=recipe.context or default_context, **options)
     except ContextTooLong as error:
         if recipe.context:
             raise
-        program, default_context = compile_decoder(model, context=error.limit, **options), error.limit
+        program, default_context = compile_engine(model, context=error.limit, **options), error.limit
     return Built(program, codec, default_context, default_precision)
 
 

@@ -3,24 +3,20 @@
 `vkcore --help` imports this module, so modules that are slow to import are imported inside the commands.
 """
 
-import os
-import secrets
+import json
 import sys
-from contextlib import closing
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from vk_llm import console
-from vk_llm.errors import ContextFull
-from vk_llm.file_source import source_of
-from vk_llm.recipe import MAX_CONTEXT, Recipe
-from vk_llm.sampling import Sampling
+from vk_llm.errors import ContextFull, failing_as
+from vk_llm.recipe import MAX_CONTEXT, MAX_TOKENS, recipe_of
+from vk_llm.sampling import Sampling, sampling_of
 from vkcore import VkcoreError
 
-MAX_TOKENS = 512
 _LARGER_CONTEXT = "pass a larger --context, if the model allows one"
 
 
@@ -51,6 +47,16 @@ MaxTokens = Annotated[int, typer.Option(min=0, help="The most tokens in a reply.
 Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
 TopK = Annotated[int, typer.Option(help="Draw from only this many of the likeliest tokens; 0 for all.")]
 TopP = Annotated[float, typer.Option(help="Draw from only the likeliest tokens whose chances add up to this.")]
+MinP = Annotated[float, typer.Option(help="Leave out tokens whose chance is below this share of the likeliest's.")]
+Penalty = Annotated[float, typer.Option(help="Above 1, tokens that the text already has become less likely.")]
+Stop = Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End the reply ahead of this text. Repeatable.")]
+Schema = Annotated[Path | None, typer.Option(metavar="FILE", help="Reply only with JSON that fits this schema.")]
+TemplateOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME=VALUE", help="A variable for the chat template, as in enable_thinking=false. Repeatable."
+    ),
+]
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.  [default: random]")]
 System = Annotated[str | None, typer.Option(help="A system message.")]
 Context = Annotated[
@@ -81,40 +87,49 @@ def generate(
     precision: Activations = None,
     calibrate: Calibrate = False,
     lora: Lora = None,
+    stop: Stop = None,
+    min_p: MinP = 0.0,
+    repetition_penalty: Penalty = 1.0,
+    json_schema: Schema = None,
+    template_option: TemplateOption = None,
 ) -> None:
     """Stream a language model's answer to one prompt."""
     from vk_llm import store
-    from vk_llm.session import Session
+    from vk_llm.llm import LLM
+    from vk_llm.terminal_replies import Replies
 
-    sampling, text = _sampling(temperature, top_k, top_p, seed), _prompt(prompt, prompt_file)
-    recipe = _recipe(model, quantize, context, trust_remote_code, precision, calibrate, lora)
-    if raw and system is not None:
-        raise VkcoreError("--system needs the chat template, which --raw skips. Leave one of them out.")
+    sampling, text = _sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed), _prompt(prompt, prompt_file)
+    recipe = recipe_of(model, quantize, context, trust_remote_code, precision, calibrate, lora)
+    schema, variables = _schema(json_schema), _template_variables(template_option)
+    templated = "--system" if system is not None else "--template-option" if variables else ""
+    if raw and templated:
+        raise VkcoreError(f"{templated} needs the chat template, which --raw skips. Leave one of them out.")
     entry = store.find_or_build(recipe, device)
     codec = entry.codec
     if not (raw or codec.chat_template):
-        if system is not None:
-            raise VkcoreError(f"{model} has no chat template. Leave out --system.")
+        if templated:
+            raise VkcoreError(f"{model} has no chat template. Leave out {templated}.")
         console.note("The model has no chat template, so it continues the prompt as it is.")
         raw = True
     try:
         if raw:
             ids = codec.encode(text, context=entry.context)
         else:
-            ids = codec.encode_chat([*_opening(system), {"role": "user", "content": text}], context=entry.context)
+            messages = [*_opening(system), {"role": "user", "content": text}]
+            ids = codec.encode_chat(messages, context=entry.context, options=variables)
     except ContextFull as error:
         raise VkcoreError(f"{error} Shorten it, or {_LARGER_CONTEXT}.") from error
-    session = Session(store.load(recipe, entry, device, len(ids)), codec, sampling, max_tokens)
-    with session.decoder.model, closing(session.reply(ids, continues=raw)) as pieces:
+    with LLM._around(store.load(recipe, entry, device), codec) as llm:
+        replies = Replies(llm, max_tokens, sampling, stop or [], schema)
+        llm.prepare(len(ids))
         try:
-            for piece in console.with_wait_shown(pieces):
-                console.show(piece)
+            replies.show(ids, continues=raw)
         except ContextFull as error:
             raise VkcoreError(f"{error} Shorten the prompt, or {_LARGER_CONTEXT}.") from error
         finally:
             # Only a terminal gets a final line end. A file or pipe gets exactly the model's text.
             print(file=sys.stdout if sys.stdout.isatty() else sys.stderr, flush=True)
-    console.note(session.summary)
+    console.note(replies.summary)
 
 
 def chat(
@@ -132,67 +147,77 @@ def chat(
     precision: Activations = None,
     calibrate: Calibrate = False,
     lora: Lora = None,
+    stop: Stop = None,
+    min_p: MinP = 0.0,
+    repetition_penalty: Penalty = 1.0,
+    json_schema: Schema = None,
+    template_option: TemplateOption = None,
 ) -> None:
     """Talk with a language model, one line a turn."""
     from vk_llm import store
-    from vk_llm.session import Session
+    from vk_llm.llm import LLM
+    from vk_llm.terminal_replies import Replies
 
-    sampling = _sampling(temperature, top_k, top_p, seed)
-    recipe = _recipe(model, quantize, context, trust_remote_code, precision, calibrate, lora)
+    sampling = _sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed)
+    recipe = recipe_of(model, quantize, context, trust_remote_code, precision, calibrate, lora)
+    schema, variables = _schema(json_schema), _template_variables(template_option)
     entry = store.find_or_build(recipe, device)
     if not entry.codec.chat_template:
         raise VkcoreError(f"{model} has no chat template. Use `vkcore generate`, or an instruction-tuned model.")
-    session = Session(store.load(recipe, entry, device), entry.codec, sampling, max_tokens)
-    console.note("/clear starts over, /exit or Ctrl-D leaves, and Ctrl-C stops a reply.")
     history = _opening(system)
-    with session.decoder.model:
+    with LLM._around(store.load(recipe, entry, device), entry.codec) as llm:
+        replies = Replies(llm, max_tokens, sampling, stop or [], schema)
+        llm.prepare()
+        console.note("/clear starts over, /exit or Ctrl-D leaves, and Ctrl-C stops a reply.")
         for line in console.read_turns():
             if line == "/exit":
                 return
             if line == "/clear":
                 history = _opening(system)
                 continue
-            question, answer, problem = {"role": "user", "content": line}, "", ""
+            question, replies.text, problem = {"role": "user", "content": line}, "", ""
             try:
-                ids = entry.codec.encode_chat([*history, question], context=entry.context)
-                with closing(session.reply(ids)) as pieces:
-                    for piece in console.with_wait_shown(pieces):
-                        answer += piece
-                        console.show(piece)
+                replies.show(llm.codec.encode_chat([*history, question], context=llm.context, options=variables))
             except ContextFull as error:
                 problem = f"{error} Type /clear to start over, or {_LARGER_CONTEXT}."
             except KeyboardInterrupt:
                 problem = "Stopped."
-                session.forget()
             console.show("\n")
-            console.note(problem or session.summary)
-            if answer or not problem:
-                history += [question, {"role": "assistant", "content": answer}]
+            console.note(problem or replies.summary)
+            if replies.text or not problem:
+                history += [question, {"role": "assistant", "content": replies.text}]
 
 
-def _recipe(
-    model: str,
-    quantize: Quantize,
-    context: int | None,
-    trust_remote_code: bool,
-    precision: Precision | None,
-    calibrate: bool,
-    lora: Path | None,
-) -> Recipe:
-    if calibrate and quantize == Quantize.none:
-        raise VkcoreError("--calibrate tunes quantization, and there is none. Add --quantize int4.")
-    adapter = lora and Path(os.path.realpath(os.path.expanduser(lora)))
-    if adapter and not adapter.is_dir():
-        raise VkcoreError(f"{lora} is not a folder. Give --lora the folder that holds adapter_config.json.")
-    chosen = precision.value if precision else None
-    return Recipe(source_of(model), quantize.value, context, trust_remote_code, chosen, calibrate, adapter)
-
-
-def _sampling(temperature: float, top_k: int, top_p: float, seed: int | None) -> Sampling:
-    sampling = Sampling(temperature, top_k, top_p, secrets.randbits(64) if seed is None else seed)
-    if temperature == 0 and (top_k or top_p < 1):
-        console.note("--top-k and --top-p change nothing until --temperature is above 0.")
+def _sampling(temperature: float, top_k: int, top_p: float, min_p: float, penalty: float, seed: int | None) -> Sampling:
+    sampling = sampling_of(
+        temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=penalty, seed=seed
+    )
+    if temperature == 0 and (top_k or top_p < 1 or min_p):
+        console.note("--top-k, --top-p and --min-p change nothing until --temperature is above 0.")
     return sampling
+
+
+def _schema(path: Path | None) -> dict[str, Any] | None:
+    if path is None:
+        return None
+    with failing_as(f"Cannot read the schema in {path}", "Give a file that holds a JSON schema."):
+        if not isinstance(schema := json.loads(path.read_bytes()), dict):
+            raise ValueError("it is not a JSON object")
+    return schema
+
+
+def _template_variables(options: list[str] | None) -> dict[str, Any]:
+    """A value that is valid JSON, or is True or False, counts as that. Any other is text."""
+    variables = {}
+    for option in options or ():
+        name, equals, value = option.partition("=")
+        if not (equals and name.isidentifier()):
+            raise VkcoreError(f"--template-option takes NAME=VALUE, such as enable_thinking=false; got {option!r}.")
+        try:
+            variables[name] = json.loads(value.lower() if value in ("True", "False") else value)
+        except (ValueError, RecursionError):
+            variables[name] = value
+    return variables
 
 
 def _prompt(prompt: str | None, path: Path | None) -> str:

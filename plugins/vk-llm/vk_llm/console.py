@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from vkcore import VkcoreError
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_Piece = TypeVar("_Piece")
 
 
 def note(text: str) -> None:
@@ -59,11 +60,11 @@ def _bar(label: str) -> Iterator[Callable[..., None]]:
         yield partial(bars.update, bars.add_task(label, total=None))
 
 
-def with_wait_shown(pieces: Iterator[str]) -> Iterator[str]:
+def with_wait_shown(pieces: Iterator[_Piece]) -> Iterator[_Piece]:
     """On a terminal, shows a bar until the first piece comes, since a long prompt can take a while."""
     if sys.stderr.isatty():
         with progress("Reading the prompt"):
-            first = next(pieces, "")
+            first = next(pieces)
         yield first
     yield from pieces
 

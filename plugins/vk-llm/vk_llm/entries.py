@@ -2,7 +2,8 @@
 
 Each model has one folder for each way to quantize or adapt it. An entry in that folder is a program and a description,
 both named KEY_PRECISION-LOW-HIGH. The key covers the model's files and the code that compiled them, and the program
-serves contexts from LOW to HIGH. The description is written last and holds the checksums of both, so a partial entry
+serves contexts from LOW to HIGH. If its sliding windows are in rings, and so hold one sequence, `_one` follows
+PRECISION. The description is written last and holds the checksums of both, so a partial entry
 is never used.
 """
 
@@ -23,6 +24,7 @@ import xxhash
 
 from vk_llm import checkpoints, console, formats
 from vk_llm.abilities import Abilities
+from vk_llm.engine.layout import Layout
 from vk_llm.recipe import Recipe
 from vk_llm.source import fingerprint
 from vk_llm.text import Codec
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 
 LABEL = "model.json"  # tells `vkcore cache` which model a folder holds
 _DIGEST_BYTES = 16
+_FOR_ONE = "_one"
 
 
 @dataclass
@@ -52,6 +55,7 @@ class Entry:
     checksum: str  # of the program
     cpu_ops: list[str]
     codec: Codec
+    metadata: dict[str, str]  # of the program
 
     def is_whole(self) -> bool:
         return self.path.is_file() and _file_digest(self.path) == self.checksum
@@ -83,12 +87,15 @@ def contexts_of(path: Path) -> range:
 
 def precision_of(path: Path) -> str:
     """Read from the name of one of an entry's files. It is empty for the entries of older versions."""
-    return path.stem.partition("-")[0].partition("_")[2]
+    return path.stem.partition("-")[0].partition("_")[2].removesuffix(_FOR_ONE)
 
 
 def find(recipe: Recipe, key: str) -> Entry | None:
-    """Of two entries that serve the context, the one for shorter contexts is chosen, since it may be faster."""
-    for path in sorted(home_of(recipe).glob(f"{key}_*.entry"), key=lambda path: contexts_of(path).stop):
+    """Of two entries that serve, one with rings is chosen, or else that for shorter contexts, which may be faster."""
+    paths = [
+        path for path in home_of(recipe).glob(f"{key}_*.entry") if recipe.parallel == 1 or _FOR_ONE not in path.name
+    ]
+    for path in sorted(paths, key=lambda path: (_FOR_ONE not in path.name, contexts_of(path).stop)):
         if (entry := _read(path, recipe)) and entry.context in contexts_of(path):
             return entry
     return None
@@ -100,7 +107,10 @@ def write(recipe: Recipe, key: str, built: Built) -> Entry:
     precision = recipe.precision or built.default_precision
     home, abilities = home_of(recipe), Abilities.read(program.metadata)
     assert abilities
-    path = home / f"{key}_{precision}-{abilities.min_context}-{abilities.max_context}.vkp"
+    has_rings = recipe.parallel == 1 and not Layout.read(program.metadata).page_size and abilities.overwritten
+    path = (
+        home / f"{key}_{precision}{_FOR_ONE if has_rings else ''}-{abilities.min_context}-{abilities.max_context}.vkp"
+    )
     for old in home.iterdir():
         is_kept = old.name.startswith(key) and old.stem != path.stem
         if old.suffix == ".partial" or (old.suffix in (".vkp", ".entry") and not is_kept):
@@ -108,9 +118,10 @@ def write(recipe: Recipe, key: str, built: Built) -> Entry:
     label = {"model": recipe.source.name, "quantize": recipe.quantize, "calibrate": recipe.calibrate}
     (home / LABEL).write_text(json.dumps(label | {"lora": recipe.lora and str(recipe.lora)}))
     program.save(path)
-    entry = Entry(path, recipe.context or default_context, _file_digest(path), sorted(program.report.cpu_ops), codec)
+    context, metadata = recipe.context or default_context, dict(program.metadata)
+    entry = Entry(path, context, _file_digest(path), sorted(program.report.cpu_ops), codec, metadata)
     fields = {"default_context": default_context, "checksum": entry.checksum, "cpu_ops": entry.cpu_ops}
-    fields |= {"default_precision": built.default_precision}
+    fields |= {"default_precision": built.default_precision, "metadata": metadata}
     content = json.dumps(fields | {"codec": asdict(codec)}).encode()
     path.with_suffix(".entry").write_bytes(xxhash.xxh3_128_digest(content) + content)
     return entry
@@ -127,7 +138,8 @@ def _read(description: Path, recipe: Recipe) -> Entry | None:
     if precision_of(description) != (recipe.precision or fields["default_precision"]):
         return None
     context, codec = recipe.context or fields["default_context"], Codec(**fields["codec"])
-    return Entry(description.with_suffix(".vkp"), context, fields["checksum"], fields["cpu_ops"], codec)
+    path = description.with_suffix(".vkp")
+    return Entry(path, context, fields["checksum"], fields["cpu_ops"], codec, fields["metadata"])
 
 
 @contextlib.contextmanager

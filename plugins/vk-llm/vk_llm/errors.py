@@ -20,7 +20,7 @@ class ContextTooLong(VkcoreError):
         self.limit = limit
 
 
-def cause_of(error: Exception) -> str:
+def cause_of(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(". ") or type(error).__name__
 
 

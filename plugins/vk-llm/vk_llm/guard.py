@@ -17,11 +17,12 @@ from unittest.mock import patch
 
 import torch
 
+from vk_llm.batch_guard import batch_logits
 from vk_llm.errors import ContextTooLong, cause_of
 from vk_llm.inputs import step_inputs
 from vk_llm.sampling import GREEDY
 from vk_llm.stand_ins import exportable
-from vk_llm.step import CONVENTIONS, RING_CONVENTIONS, Convention, Probe, Step
+from vk_llm.step import CONVENTIONS, Convention, Probe, Step
 from vk_llm.twin import SPECIAL_TOKENS, VOCABULARY, Span, spans, twins
 from vkcore import VkcoreError
 
@@ -46,15 +47,15 @@ class Verdict:
 
 
 def verdicts(
-    model: Any, context: int, longest: int | None = None, must_check: bool = False, rings: bool = False
+    model: Any, context: int, longest: int | None = None, must_check: bool = False, first: tuple[Convention, ...] = ()
 ) -> Iterator[Verdict]:
     """The conventions that are right at `context`, fastest first. Raises a VkcoreError if there is none.
 
     With `longest`, the other contexts up to that are examined too. Each convention then comes twice: first with as
     many of them as it is right for, and then with `context` alone.
 
-    A model that has no twin gets a warning, or is refused if `must_check` is set. With `rings`, the conventions
-    that keep sliding windows in rings come first.
+    A model that has no twin gets a warning, or is refused if `must_check` is set. The conventions in `first` are
+    tried ahead of the usual ones.
     """
     name = type(model).__name__
     trial = _trial_for(model, max(context, longest or 0))
@@ -82,7 +83,7 @@ def verdicts(
                 limit,
             )
         raise VkcoreError(f"{name} is not supported at any context: {problem}. Choose another model.")
-    for convention in RING_CONVENTIONS * rings + CONVENTIONS:
+    for convention in first + CONVENTIONS:
         if trial.problem(own, convention):
             continue
         if longest is not None:
@@ -125,7 +126,8 @@ class _Trial:
         """Why the convention is wrong for these contexts, or an empty string if it is right."""
         if (span, convention) not in self._problems:
             try:
-                is_right = any(self._agrees(span, convention, seed) for seed in range(_PROMPTS))
+                agrees = self._batch_agrees if convention.pages else self._agrees
+                is_right = any(agrees(span, convention, seed) for seed in range(_PROMPTS))
                 problem = "" if is_right else _DIFFERS
             except Exception as error:
                 problem = f"its code fails on a KV cache of fixed length ({cause_of(error)})"
@@ -158,6 +160,16 @@ class _Trial:
                 if not (step.logits - expected[end - 1]).abs().max() <= _TOLERANCE * expected.abs().max():
                     return False
         return True
+
+    @torch.no_grad()
+    def _batch_agrees(self, span: Span, convention: Convention, seed: int) -> bool:
+        texts, expected = zip(*(self._reference(span, seed + _PROMPTS * text) for text in range(2)), strict=True)
+        with exportable(self.twin), _as_if_exporting():
+            found = batch_logits(self.twin, self.probe, convention, [ids[0].tolist() for ids in texts])
+            return all(
+                (logits - expected[text][position]).abs().max() <= _TOLERANCE * expected[text].abs().max()
+                for text, position, logits in found
+            )
 
     @torch.no_grad()
     def _reference(self, span: Span, seed: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -11,7 +11,7 @@ from vk_llm.abilities import ANY_DISTANCE, Abilities
 from vkcore import VkcoreError
 
 # A snapshot lies this many tokens before a prompt's end, as a chat template may render those differently next time.
-_MARGIN = 16
+MARGIN = 16
 
 
 class Snapshot(NamedTuple):
@@ -78,7 +78,7 @@ class History:
 
     def next_snapshot(self, start: int, worth: int) -> int:
         """Where to take a snapshot while reading the prompt from `start`, or 0 if it would not save `worth` tokens."""
-        length = len(self.tokens) - _MARGIN
+        length = len(self.tokens) - MARGIN
         saved = length - (self.snapshot.length if self.snapshot else 0)
         return length if self.goes_back and not self.steady_length and length > start and saved >= worth else 0
 

@@ -1,9 +1,11 @@
 """How the next token is chosen."""
 
+import secrets
 import struct
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields
 from numbers import Integral, Real
+from typing import Any
 
 from vkcore import VkcoreError
 
@@ -98,6 +100,13 @@ def _checked_bias(bias: Mapping[int, float]) -> dict[int, float]:
             raise VkcoreError(f"A key of the logit bias must be a token id, an integer from 0, not {token!r}.")
         _check_range(f"The logit bias of token {token}", amount, -_MAX_ADJUSTMENT, _MAX_ADJUSTMENT)
     return {int(token): float(amount) for token, amount in bias.items()}
+
+
+def sampling_of(*, seed: int | None = None, **settings: Any) -> Sampling:
+    """As `Sampling`, but with a random seed unless one is given."""
+    if unknown := sorted(settings.keys() - {item.name for item in fields(Sampling)}):
+        raise VkcoreError(f"There is no option {unknown[0]}.")
+    return Sampling(seed=secrets.randbits(64) if seed is None else seed, **settings)
 
 
 GREEDY = Sampling()

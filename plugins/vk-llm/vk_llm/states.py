@@ -19,7 +19,7 @@ class Origin(NamedTuple):
     """Where a state that the cache gave out is kept. A kernel that takes these can update the state in place."""
 
     buffer: torch.Tensor  # It holds leftovers of another sequence if the chunk starts at position 0.
-    positions: torch.Tensor  # [1, rows]. A padded chunk repeats its first position, as `inputs.step_inputs` describes.
+    positions: torch.Tensor  # [batch, rows]. A padded chunk repeats its first position, as `inputs` describes.
 
 
 def origin_of(state: torch.Tensor | None) -> Origin | None:
@@ -60,8 +60,10 @@ class StateLayer(cache_utils.LinearAttentionCacheLayerMixin):
     def _shown(self, name: str) -> Any:
         if (buffer := getattr(self.memory, name, None)) is None:
             return None
-        state = buffer.masked_fill(self.positions[0] == 0, 0)
-        setattr(state, _ORIGIN, Origin(buffer, self.positions[None]))
+        positions = torch.atleast_2d(self.positions)
+        is_first = (positions[:, 0] == 0)[:, *[None] * (buffer.ndim - 1)]
+        state = buffer.masked_fill(is_first, 0)
+        setattr(state, _ORIGIN, Origin(buffer, positions))
         return state
 
     def lazy_initialization(self, *_: Any, **__: Any) -> None:

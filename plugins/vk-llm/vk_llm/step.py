@@ -45,6 +45,8 @@ class Convention:
     rings: bool = False
     # The step is told the length of the whole prompt, and works out the rates of a `dynamic` rotary embedding from it.
     takes_length: bool = False
+    # The cache is paged, and holds a batch of sequences that each have their own positions. Only the engine uses this.
+    pages: bool = False
 
 
 # The fastest comes first.
@@ -55,6 +57,7 @@ CONVENTIONS = (
     Convention(aligns_right=True),
     Convention(pads=True, takes_length=True),
 )
+PAGED_CONVENTIONS = (Convention(pads=True, pages=True), Convention(pages=True))
 RING_CONVENTIONS = (Convention(pads=True, rings=True), Convention(rings=True))
 
 
@@ -130,7 +133,15 @@ class Step(torch.nn.Module):
     ) -> torch.Tensor:
         offsets = control[SETTINGS_SIZE:] if self.convention.pads else control[SETTINGS_SIZE]
         arguments = self._placement(tokens.shape[1], offsets)
-        arguments |= {"input_ids": torch.where(use_sampled, self.token, tokens), "use_cache": True}
+        logits = self._last_logits(torch.where(use_sampled, self.token, tokens), arguments, text_length)[0]
+        token = sample(logits, control[:SETTINGS_SIZE])
+        self.logits.copy_(logits)
+        self.token.copy_(token)
+        return token
+
+    def _last_logits(self, tokens: torch.Tensor, arguments: dict[str, Any], text_length: Any = None) -> torch.Tensor:
+        """Calls the model, and returns the logits of each sequence's last row."""
+        arguments |= {"input_ids": tokens, "use_cache": True}
         if "logits_to_keep" in self.accepted:
             arguments["logits_to_keep"] = 1
         # The compiler folds these casts away, so no float32 copy of the checkpoint is ever made.
@@ -139,13 +150,8 @@ class Step(torch.nn.Module):
         if self.rope:
             replaced |= self.rope.rates(text_length)
         if replaced:
-            logits = torch.func.functional_call(self.model, replaced, kwargs=arguments).logits[0, -1]
-        else:
-            logits = self.model(**arguments).logits[0, -1]
-        token = sample(logits, control[:SETTINGS_SIZE])
-        self.logits.copy_(logits)
-        self.token.copy_(token)
-        return token
+            return torch.func.functional_call(self.model, replaced, kwargs=arguments).logits[:, -1]
+        return self.model(**arguments).logits[:, -1]
 
     def whole_caches(self) -> dict[str, torch.Tensor]:
         """The buffers that have a slot for every position of the context, by name."""

@@ -7,13 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import vkcore
 from vk_llm import console, entries
-from vk_llm.abilities import CONTEXT_SIZE
-from vk_llm.decoder import Decoder
+from vk_llm.engine.engine import Engine
+from vk_llm.engine.loading import load_engine
 from vk_llm.entries import Entry
 from vk_llm.file_source import FileSource
-from vk_llm.kernel import SAMPLE
 from vk_llm.recipe import Recipe
 from vkcore import VkcoreError
 
@@ -24,38 +22,29 @@ def find_or_build(recipe: Recipe, device: int | str | None = None) -> Entry:
     return (location and entries.find(recipe, entries.key_of(recipe, location))) or _build(recipe, device)
 
 
-def load(recipe: Recipe, entry: Entry, device: int | str | None, prompt_length: int | None = None) -> Decoder:
-    """A decoder that is prepared for prompts of any length, or of `prompt_length` alone.
-
-    If the program does not load because its file is damaged, it is compiled again.
-    """
+def load(recipe: Recipe, entry: Entry, device: int | str | None, cache_tokens: int | None = None) -> Engine:
+    """If the program does not load because its file is damaged, it is compiled again."""
     if entry.cpu_ops:
         console.note(f"These ops run in PyTorch, on the CPU, which is slow: {', '.join(entry.cpu_ops)}.")
-    if SAMPLE in entry.cpu_ops:
+    if own_ops := [op for op in entry.cpu_ops if op.startswith("vk_")]:
         importlib.import_module("vk_llm.torch_op")
-    if any(op.startswith("vk_") and op != SAMPLE for op in entry.cpu_ops):
-        importlib.import_module("vk_llm.stand_ins").installed()  # Importing a plugin's stand-ins defines their ops.
+        if not all(op.startswith("vk_llm.") for op in own_ops):
+            importlib.import_module("vk_llm.stand_ins").installed()  # Importing a plugin's stand-ins defines their ops.
     try:
-        return _load(entry, device, prompt_length)
+        return _load(entry, recipe.parallel, cache_tokens, device)
     except VkcoreError:
         if entry.is_whole():
             raise
     console.note("The compiled model in the cache is damaged.")
-    return _load(_build(recipe, device), device, prompt_length)
+    return _load(_build(recipe, device), recipe.parallel, cache_tokens, device)
 
 
-def _load(entry: Entry, device: int | str | None, prompt_length: int | None) -> Decoder:
-    sizes = {CONTEXT_SIZE: entry.context} if len(entries.contexts_of(entry.path)) > 1 else {}
+def _load(entry: Entry, parallel: int, cache_tokens: int | None, device: int | str | None) -> Engine:
     with console.progress("Loading") as advance:
-        model = vkcore.load(entry.path, device, progress=advance, sizes=sizes)
-    try:
-        decoder = Decoder(model, context=entry.context, prepare=False)
-        with console.progress("Preparing shaders") as advance:
-            decoder.prepare(prompt_length, advance)
-    except BaseException:
-        model.close()
-        raise
-    return decoder
+        engine = load_engine(entry.path, entry.metadata, entry.context, parallel, cache_tokens, device, advance)
+    if engine.runner.slots < parallel:
+        console.note("This model's code does not allow batches, so it writes one reply at a time.")
+    return engine
 
 
 def _build(recipe: Recipe, device: int | str | None) -> Entry:
