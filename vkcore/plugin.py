@@ -33,6 +33,7 @@ from vkcore.records import (
     ResizeFn,
 )
 from vkcore.records.bounds import Bound
+from vkcore.records.emulation import Emulation
 
 __all__ = [
     "DEQUANTIZE",
@@ -45,6 +46,7 @@ __all__ = [
     "Call",
     "Decomposition",
     "Dim",
+    "Emulation",
     "Ephemeral",
     "Epilogue",
     "Expr",

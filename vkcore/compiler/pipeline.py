@@ -112,7 +112,7 @@ class Pipeline:
         changes = self._run_passes("simplify", graph)
         if changes or any(map(widens_codes, graph.nodes)):
             canonicalize(graph, reshapes)
-        if self._widen_packed_weights(graph):
+        if self._widen_packed_weights(graph) + self._run_passes("lower", graph):
             canonicalize(graph, reshapes)
 
     def _widen_packed_weights(self, graph: Graph) -> int:

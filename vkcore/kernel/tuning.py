@@ -54,6 +54,9 @@ LONGEST_HELD_ROW = 8192  # A norm that must keep its row in a workgroup's regist
 PLAIN_TILE, PLAIN_TILE_WORKGROUP = TileShape(64, 64, 16, 0, 0), 256
 # A search through a long vector gives this many elements to a workgroup: one load of four for each of 256 threads.
 SEARCH_SLICE = 1024
+# A pass of an FFT holds this many complex numbers in shared memory, three times over: 24 KiB of the 32 that all
+# devices have. A prime factor p costs p products a number, so a length with a larger one than this is padded instead.
+FFT_POINTS, FFT_LARGEST_RADIX = 1024, 61
 
 # A grouped convolution uses tiles unless its groups have fewer outputs than this, which would leave a tile mostly
 # empty, and each output is also a sum of at most this many terms. The choice fixes the layout of the weight.

@@ -20,10 +20,15 @@ class Decomposition:
 
     Ops outside Core ATen are decomposed by default, unless a plugin implements them or `function` returns
     NotImplemented.
+
+    With `early`, `function` runs as soon as the model calls the op, before export works out its result. That is for an
+    op of which export would fix a dynamic size. It gets the arguments as the model wrote them.
     """
 
     op: str
     function: Callable[..., Any] | None = None
+    _: KW_ONLY
+    early: bool = False
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import Any
 from vkcore.program.graph import Graph, Value
 from vkcore.records.context import Match, PassContext
 
-# Patterns are matched after "simplify". Under precision="fp16", tensors are narrowed to float16 after "fuse".
-PHASES = ("simplify", "rewrite", "fuse", "finalize")
+# Patterns are matched after "lower". Under precision="fp16", tensors are narrowed to float16 after "fuse".
+PHASES = ("simplify", "lower", "rewrite", "fuse", "finalize")
 
 
 @dataclass(frozen=True)

@@ -143,7 +143,7 @@ def test_integer_division_by_zero_is_an_error():
 
 
 def test_what_the_gpu_cannot_do_exactly_falls_back_with_its_reason():
-    args = (torch.randn(3, dtype=torch.float64), torch.randn(3, dtype=torch.complex64), torch.randn(3))
+    args = (torch.randn(3, dtype=torch.float64), torch.randn(3, dtype=torch.complex128), torch.randn(3))
     report = assert_matches_elementwise(
         lambda d, c, x: (d.exp(), c * c, x == 1j), args, fallback=True, tolerance=0
     ).report

@@ -55,33 +55,16 @@ class Observer(TorchFunctionMode):
         self._calls: list[_Call] = []
         self._expected: Iterator[_Call] | None = None  # set during a second run
         self._shape_env: Any = None
-        self._is_running = False
         self.names: set[str] = set()  # of the functions that were called and the attributes that were read
         self.harmless: list[dict[Question, Any]] = []  # other answers with which forward does exactly the same
         self.guard_lines: dict[int, str] = {}  # the user's line for each of the ShapeEnv's guards, by position
         self.training_call: str | None = None  # the first call that acts as in training, with its line
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        forward, own = self._model.forward, vars(self._model).get("forward")
-
-        @functools.wraps(forward, updated=())  # a copied __signature__ would still list `self`
-        def observed(*args: Any, **kwargs: Any) -> Any:
-            if self._is_running:
-                return forward(*args, **kwargs)
-            self._is_running = True
-            try:
-                return self._run(forward, args, kwargs)
-            finally:
-                self._is_running, self._calls = False, []
-
-        vars(self._model)["forward"] = observed
+    def around(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
-            yield
+            return self._run(forward, args, kwargs)
         finally:
-            del vars(self._model)["forward"]
-            if own is not None:
-                vars(self._model)["forward"] = own
+            self._calls = []
 
     @property
     def guards(self) -> list[tuple[Any, str]]:

@@ -23,6 +23,8 @@ from vkcore.compiler.capture.extremes import comparing_multiples
 from vkcore.compiler.capture.observer import Observer
 from vkcore.compiler.capture.overheads import deferred_source, without_overheads
 from vkcore.compiler.capture.repeated_calls import RepeatedCalls
+from vkcore.compiler.capture.stand_ins import StandIns
+from vkcore.compiler.capture.wrapping import around_forward
 from vkcore.errors import VkcoreError
 from vkcore.registry.registry import Registry
 
@@ -76,7 +78,7 @@ def trace(
             )
         announce("tracing")
         with torch.no_grad(), written_in_place(model):
-            traced = _trace_module(model, tuple(args or ()), dict(kwargs or {}), dynamic_shapes)
+            traced = _trace_module(model, tuple(args or ()), dict(kwargs or {}), dynamic_shapes, registry)
     else:
         raise VkcoreError(f"compile takes an nn.Module or an ExportedProgram, not a {type(model).__name__}.")
     traced.asked = assumptions.of_squeezes(traced.original) | traced.asked
@@ -109,18 +111,20 @@ def _decompose(program: ExportedProgram, registry: Registry) -> ExportedProgram:
         raise
 
 
-def _trace_module(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any) -> Traced:
+def _trace_module(
+    model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any, registry: Registry
+) -> Traced:
     with explained("torch.export could not trace the model"):
         if isinstance(shapes, torch.export.ShapesCollection):  # it knows tensors by identity, which may change below
             shapes = shapes.dynamic_shapes(model, args, kwargs)
         args, kwargs = _distinct((args, kwargs), model)
-    traced, changes = _export(model, args, kwargs, shapes, _reuses_work())
+    traced, changes = _export(model, args, kwargs, shapes, registry, _reuses_work())
     carried, frozen = attributes.missed_state(model, traced.original, changes)
     if carried:
         with attributes.restored(model):
             for module, name in carried:
                 module.register_buffer(name, vars(module).pop(name), persistent=False)
-            return _trace_module(model, args, kwargs, shapes)
+            return _trace_module(model, args, kwargs, shapes, registry)
     parameters = inspect.signature(model.forward).parameters.values()
     traced.positions = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     specs = pytree.tree_leaves(shapes)
@@ -135,7 +139,7 @@ def _trace_module(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[st
 
 
 def _export(
-    model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any, reuse: bool
+    model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any, registry: Registry, reuse: bool
 ) -> tuple[Traced, dict[str, Any]]:
     """Returns the trace, and the attributes that `forward` replaced."""
     repeats = RepeatedCalls() if reuse else None
@@ -145,7 +149,8 @@ def _export(
             with (
                 explained("torch.export could not trace the model", lambda: observer.guards),
                 quietly() as complaints,
-                observer.installed(),
+                around_forward(model, StandIns(registry).around),
+                around_forward(model, observer.around),
                 repeats.installed() if repeats else nullcontext(),
                 deferred_source() if repeats else nullcontext(),
             ):
@@ -156,7 +161,7 @@ def _export(
         _log.debug("Tracing every call, because: %r", error.__cause__)
         program = None
     if program is None or (repeats and repeats.may_have_misled(observer.names)):
-        return _export(model, args, kwargs, shapes, reuse=False)
+        return _export(model, args, kwargs, shapes, registry, reuse=False)
     traced = Traced(program, program, asked=asked, harmless=observer.harmless)
     for name in re.findall(r"dimension (.+?) 0/1 specialized", "\n".join(complaints)):
         traced.notes.append(f"{name} is 0 or 1 in the example, so it is fixed. To keep it dynamic, make it at least 2.")
