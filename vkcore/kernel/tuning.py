@@ -303,6 +303,8 @@ class Recurrence:
     workgroup: int = 128
     # This many lanes share a channel's state. More lanes give more subgroups, and more shuffles for each token.
     lanes: int = 8
+    fewest_blocked_rows: int = 16  # From this many rows on, the delta rule takes blocks of tokens, in two dispatches.
+    terms_workgroup: int = 128  # The first of those has a workgroup of this size for each block.
     convolved_rows: int = 8  # In a causal convolution of a prompt, a thread takes this many rows of one channel.
 
 

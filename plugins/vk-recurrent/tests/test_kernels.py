@@ -80,6 +80,7 @@ CASES = {
     "delta rule at odd sizes": lambda: delta_case(2, 6, 7, 5, normalize=False),
     "delta rule off its alignment": lambda: delta_case(1, 1, 24, 1, offset=1),
     "delta rule with a decay for each element": lambda: delta_case(2, 2, 20, 8, one_decay=False),
+    "delta rule with shared keys of no unit length": lambda: delta_case(2, 6, 40, 12, normalize=False),
     "largest delta rule": lambda: delta_case(1, 1, 256, 4),
     "mamba": lambda: scan_case(1, 132, 1, 16, one_decay=False),
     "mamba at odd sizes": lambda: scan_case(1, 3, 1, 1, one_decay=False),
@@ -99,7 +100,7 @@ def test_steps_and_prompts_match_pytorch(name):
     assert_matches_eager(run, first, more_args=more, dynamic_shapes=shapes)
 
 
-@pytest.mark.parametrize("case", ONE_OF_EACH[1:])
+@pytest.mark.parametrize("case", [*ONE_OF_EACH[1:], lambda: delta_case(1, 1, 4, 4)])
 def test_a_scan_that_takes_several_dispatches(case, monkeypatch):
     monkeypatch.setattr(tuning, "LONGEST_LOOP", 80)
     run, inputs = case()

@@ -5,8 +5,9 @@ import math
 from vkcore.plugin import Call, Part, Shader, Tensor, tuning
 
 _CONVOLUTION = Shader(__file__, "causal_convolution")
-_DELTA_RULE = Shader(__file__, "delta_rule")
+_DELTA_RULE, _DELTA_TERMS, _DELTA_BLOCKS = (Shader(__file__, f"delta_{name}") for name in ("rule", "terms", "blocks"))
 _SELECTIVE_SCAN = Shader(__file__, "selective_scan")
+_MOST_BLOCK_TOKENS = 8  # delta_blocks.comp is written for no more.
 _LOOPS_PER_TOKEN = 4  # No scan runs more loops over its quads than this for a token.
 
 
@@ -42,11 +43,46 @@ def build_delta_rule(
     positions: Tensor,
 ) -> None:
     (_, _, key_heads, size), (_, _, heads, head_size) = k.shape, v.shape
-    part = _by_rows(call, q=q, k=k, v=v, log_decay=log_decay, beta=beta)
-    part.constants = {"HEAD_SIZE": head_size, "SHARING_HEADS": heads // key_heads}
-    part.constants |= {"NORMALIZE": normalize, "ONE_DECAY": log_decay.rank == 3}
-    vectors = ["q", "k"] if log_decay.rank == 3 else ["q", "k", "log_decay"]
-    _scan(call, _DELTA_RULE, part, vectors, size, state, positions)
+    keys, values, gates = _by_rows(call, q=q, k=k), _by_rows(call, v=v), _by_rows(call, log_decay=log_decay, beta=beta)
+    keys.constants, values.constants = {"SHARING_HEADS": heads // key_heads}, {"HEAD_SIZE": head_size}
+    gates.constants = {"NORMALIZE": normalize}
+    has_quads = size % 4 == head_size % 4 == 0 and all(x.is_aligned(4) for x in keys.reads.values())
+    is_long = positions.shape[1] >= call.features.tuning.recurrence.fewest_blocked_rows
+    if log_decay.rank == 3 and has_quads and is_long and call.features.subgroup_size >= 8:
+        _delta_in_blocks(call, keys, values, gates, state, positions)
+        return
+    gates.constants["ONE_DECAY"] = log_decay.rank == 3
+    vectors = [*keys.reads.values(), *([] if log_decay.rank == 3 else [gates.reads["log_decay"]])]
+    _scan(call, _DELTA_RULE, [keys, values, gates], vectors, size, state, positions)
+
+
+def _delta_in_blocks(call: Call, keys: Part, values: Part, gates: Part, state: Tensor, positions: Tensor) -> None:
+    """blocks_of_tokens.glsl says how."""
+    (batch, rows), (_, heads, size, head_size) = positions.shape, state.shape
+    features, tuned = call.features, call.features.tuning.recurrence
+    tokens = min(features.subgroup_size // 4, _MOST_BLOCK_TOKENS)
+    blocks = -(-rows // tokens)
+    terms = call.empty([batch, heads, blocks, tokens, 4 + 2 * tokens], "float32")
+    shared = Part({"positions": call.dense(positions)}, {}, {"rows": rows, "heads": heads})
+    shared.constants = {"TOKENS": tokens, "SIZE": size}
+    call.dispatch(
+        _DELTA_TERMS,
+        groups=batch * heads * blocks,
+        workgroup=max(tokens * tokens, tuned.terms_workgroup),
+        writes={"terms": terms},
+        parts=[shared, keys, gates],
+    )
+    longest = max(_longest_scan(-(-size // (16 * tokens)) + tokens) // tokens, 1)
+    parts = [shared, keys, values, _chunk(call, state, positions)]
+    for begin in range(0, blocks, longest):
+        call.dispatch(
+            _DELTA_BLOCKS,
+            threads=batch * heads * head_size * tokens,
+            workgroup=tuned.workgroup,
+            reads={"terms": terms},
+            params={"batch": batch, "begin": begin, "end": min(begin + longest, blocks)},
+            parts=parts,
+        )
 
 
 def build_selective_scan(
@@ -56,7 +92,8 @@ def build_selective_scan(
     part = _by_rows(call, x=x, dt=dt, b=b, c=c)
     part.reads |= {"a": call.dense(a), "d": call.dense(d)}
     part.constants = {"HEAD_SIZE": x.shape[2] // heads, "SHARING_HEADS": heads // groups, "ONE_DECAY": a.rank == 1}
-    _scan(call, _SELECTIVE_SCAN, part, ["b", "c"] if a.rank == 1 else ["a", "b", "c"], size, state, positions)
+    vectors = [part.reads[name] for name in ("bc" if a.rank == 1 else "abc")]
+    _scan(call, _SELECTIVE_SCAN, [part], vectors, size, state, positions)
 
 
 def _chunk(call: Call, state: Tensor, positions: Tensor) -> Part:
@@ -76,18 +113,21 @@ def _by_rows(call: Call, **tensors: Tensor) -> Part:
     return part
 
 
+def _longest_scan(quads: int) -> int:
+    """A row takes a turn of the loop over tokens or over padding, and those of any inner loop that the driver keeps."""
+    return tuning.LONGEST_LOOP // (2 + _LOOPS_PER_TOKEN * (quads + 1))
+
+
 def _scan(
-    call: Call, shader: Shader, part: Part, vectors: list[str], size: int, state: Tensor, positions: Tensor
+    call: Call, shader: Shader, parts: list[Part], vectors: list[Tensor], size: int, state: Tensor, positions: Tensor
 ) -> None:
-    """Dispatches a shader that is built on scan.glsl. `vectors` names what it reads with `load_quad`."""
+    """Dispatches a shader that is built on scan.glsl. `vectors` are what it reads with `load_quad`."""
     (batch, rows), tuned = positions.shape, call.features.tuning.recurrence
     channels, quads = state.numel // (batch * size), -(-size // 4)
     lanes = min(tuned.lanes, call.features.subgroup_size, 1 << (quads - 1).bit_length())
     held = -(-quads // lanes)
-    is_aligned = size % 4 == 0 and all(part.reads[name].is_aligned(4) for name in vectors)
-    # A row takes a turn of the loop over tokens or over padding, and those of any inner loop that the driver keeps.
-    longest = tuning.LONGEST_LOOP // (2 + _LOOPS_PER_TOKEN * (held + 1))
-    parts = [part, _chunk(call, state, positions)]
+    is_aligned = size % 4 == 0 and all(vector.is_aligned(4) for vector in vectors)
+    longest, parts = _longest_scan(held), [*parts, _chunk(call, state, positions)]
     for begin in range(0, rows, longest):
         call.dispatch(
             shader,

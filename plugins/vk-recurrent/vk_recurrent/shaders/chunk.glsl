@@ -1,7 +1,8 @@
 // What `positions` [batch, rows] says about a sequence's chunk. Include this file after the push constants, which must
-// have `positions`, `state`, `y` and `rows`.
+// have `positions` and `rows`.
 CONSTANT bool ONE_STEP = false;  // there is one row
 CONSTANT int Y_TYPE = F32;
+const float NORM_EPS = 1e-6;  // of the delta rule's queries and keys
 
 // A chunk at position 0 ignores the state that it is given.
 bool starts_sequence(uint sequence) { return load_int(positions, I64, sequence * rows) == 0l; }
@@ -13,5 +14,5 @@ uint padding_of(uint sequence) {
     return span <= 0l ? rows - 1u : span >= int64_t(rows) ? 0u : rows - 1u - uint(span);
 }
 
-float load_state(uint at) { return load_float(state, F32, at); }
-void store_state(uint at, float x) { store_float(state, F32, at, x); }
+#define load_state(at) load_float(state, F32, at)
+#define store_state(at, x) store_float(state, F32, at, x)

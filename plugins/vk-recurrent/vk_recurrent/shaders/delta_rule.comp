@@ -12,7 +12,6 @@ layout(push_constant) uniform Params {
 CONSTANT int Q_TYPE = F32; CONSTANT int K_TYPE = F32; CONSTANT int V_TYPE = F32;
 CONSTANT int LOG_DECAY_TYPE = F32; CONSTANT int BETA_TYPE = F32;
 CONSTANT bool NORMALIZE = false;
-const float NORM_EPS = 1e-6;
 
 vec4 next_query[QUADS], next_key[QUADS], next_decays[QUADS], query[QUADS], key[QUADS], decays[QUADS];
 float next_value, next_decay, next_rate, value, decay, rate;
