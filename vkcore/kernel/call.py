@@ -68,3 +68,17 @@ class Call(NormKernels):
         The result's axes lie in memory in `order`. The last of them is the matrix's columns.
         """
         return epilogue_part(self, self.output(order=order), order, self.epilogue)
+
+    def store_in(self, y: Tensor) -> Part:
+        """For epilogue.glsl: a dense matrix of intermediate results, which are stored as they are."""
+        return epilogue_part(self, y, None, None)
+
+    def product_input(self, x: Tensor, on_matrix_units: bool) -> Part:
+        """For a tiled product: its dense operand `x`, after `call.norm`.
+
+        For matrix units it is halves, whose rows are scaled as half_rows.glsl expects if `exceeds_half` is set.
+        """
+        if on_matrix_units and self.exceeds_half:
+            return Part(reads={"x": self.scaled_halves(x, self.norm)}, constants={"SCALED_ROWS": True})
+        dtype = "float16" if on_matrix_units else "float32" if self.norm else x.dtype
+        return Part(reads={"x": self.normalized(x, self.norm, dtype)})

@@ -20,3 +20,13 @@ class Features:
     integer_dot: bool  # True if it has dot products of packed int8.
     tuning: Tuning = field(default_factory=Tuning, repr=False, hash=False)
     known_layout: bool = False  # True if its matrices lie in the lanes as `known_place` in matrix_units.glsl says.
+
+    @property
+    def fills_matrices(self) -> bool:
+        """Whether lanes.glsl works, in which each lane gives its own eight elements of a matrix."""
+        return self.known_layout or self.matrix_size == self.subgroup_size == 8
+
+    @property
+    def takes_direct_tiles(self) -> bool:
+        """Whether to multiply by packed weights with tiles_direct.glsl, which is slow if the layout is unknown."""
+        return self.known_layout or (self.fills_matrices and self.tuning.always_direct)

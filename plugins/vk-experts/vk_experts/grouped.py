@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from vk_experts.ops import Product, choice_fault
-from vkcore.plugin import MAX_EPILOGUE_OPERANDS, Call, Part, Shader, Tensor, tile, tuning
+from vkcore.plugin import Call, Part, Shader, tile, tuning
 
 GROUP, SUM_SHARES = Shader(__file__, "group"), Shader(__file__, "sum_shares")
 PLAIN, PLAIN_FLOAT, MATRIX, MATRIX_FLOAT, DIRECT = (
@@ -39,8 +39,8 @@ def multiply_groups(call: Call, product: Product, weight: list[Part]) -> None:
         parts=[
             *weight,
             tiling.part,
-            _input_part(call, product.x, choice is not None),
-            _plain_store(results) if results else call.store_with_epilogue(),
+            call.product_input(product.x, choice is not None),
+            call.store_in(results) if results else call.store_with_epilogue(),
         ],
     )
     if results and product.shares:
@@ -63,10 +63,7 @@ def _choose_kernel(call: Call, product: Product) -> tuple[Shader, tuning.Tiles |
         has_halves = has_halves and product.weight.dtype == "float16"
     if not (features.matrix_size and has_halves):
         return PLAIN if product.scales else PLAIN_FLOAT, None
-    has_lanes = features.known_layout or (
-        features.tuning.always_direct and features.matrix_size == features.subgroup_size == 8
-    )
-    if product.scales and has_lanes:
+    if product.scales and features.takes_direct_tiles:
         shader, kind, shapes = DIRECT, features.tuning.direct_tiles, tuned.direct_shapes
     else:
         shader, kind, shapes = MATRIX if product.scales else MATRIX_FLOAT, features.tuning.tiles, tuned.shapes
@@ -80,16 +77,3 @@ def _tile_rows(call: Call, product: Product, choice: tuning.Tiles | None) -> int
     if choice is None:
         return tuning.PLAIN_TILE.rows
     return int(tile(call, 1, product.cols, product.depth, matrix_units=choice).part.constants["TILE_ROWS"])
-
-
-def _input_part(call: Call, x: Tensor, on_matrix_units: bool) -> Part:
-    if on_matrix_units and call.exceeds_half:
-        return Part(reads={"x": call.scaled_halves(x, call.norm)}, constants={"SCALED_ROWS": True})
-    dtype = "float16" if on_matrix_units else "float32" if call.norm else x.dtype
-    return Part(reads={"x": call.normalized(x, call.norm, dtype)})
-
-
-def _plain_store(y: Tensor) -> Part:
-    """The arguments of epilogue.glsl for a matrix that is stored as it is."""
-    operands = dict.fromkeys(f"operand{index}" for index in range(MAX_EPILOGUE_OPERANDS))
-    return Part(reads=operands, writes={"y": y}, constants={"WHOLE_QUADS": y.shape[1] % 4 == 0})

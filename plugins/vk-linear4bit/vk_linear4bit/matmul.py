@@ -15,18 +15,12 @@ def uses_matrix_units(call: Call, x: Tensor) -> bool:
 
 def multiply_matrix(call: Call, x: Tensor, cols: int, parts: list[Part]) -> None:
     rows, features, on_matrix_units = math.prod(x.shape[:-1]), call.features, uses_matrix_units(call, x)
-    if on_matrix_units and call.exceeds_half:
-        parts = [*parts, Part(reads={"x": call.scaled_halves(x, call.norm)}, constants={"SCALED_ROWS": True})]
-    else:
-        dtype = "float16" if on_matrix_units else "float32" if call.norm else x.dtype
-        parts = [*parts, Part(reads={"x": call.normalized(x, call.norm, dtype)})]
+    parts = [*parts, call.product_input(x, on_matrix_units)]
     is_few = rows <= features.tuning.few_rows.most_matrices * features.matrix_size
-    # Where the layout is unknown the operands pass through shared memory, and on a GPU tiles are then faster.
-    has_lanes = features.known_layout or features.matrix_size == features.subgroup_size == 8
-    if on_matrix_units and is_few and has_lanes and x.shape[-1] <= tuning.LONGEST_DOT_PRODUCT:
+    if on_matrix_units and is_few and features.fills_matrices and x.shape[-1] <= tuning.LONGEST_DOT_PRODUCT:
         multiply_few_rows(call, rows, cols, x.shape[-1] // BLOCK, parts)
         return
-    if on_matrix_units and has_lanes and (features.known_layout or features.tuning.always_direct):
+    if on_matrix_units and features.takes_direct_tiles:
         shader, tiling = MATMUL_DIRECT, tile(call, rows, cols, x.shape[-1], matrix_units=features.tuning.direct_tiles)
         tiling.part.constants["KNOWN_LAYOUT"] = features.known_layout
     else:
