@@ -59,7 +59,7 @@ def test_a_short_context_keeps_every_token():
 
 def test_a_ring_whose_mask_is_wrong_is_not_used(monkeypatch):
     model = make("gemma3_text", **BOTH_KINDS)
-    assert next(guard.verdicts(model, 9000, rings=True)).convention == Convention(pads=True, rings=True)
+    assert next(guard.verdicts(model, 9000, first=RING_CONVENTIONS)).convention == Convention(pads=True, rings=True)
     monkeypatch.setattr(kv_cache.RingLayer, "get_mask_sizes", kv_cache.CacheLayer.get_mask_sizes)
     assert next(guard.verdicts(model, 9000, rings=True)).convention == Convention(pads=True)
 

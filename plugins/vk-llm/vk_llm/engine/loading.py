@@ -20,7 +20,7 @@ _FEWEST_SNAPSHOTS = 2
 
 
 def load_engine(
-    path: Path,
+    program: Path | vkcore.Program,
     metadata: Mapping[str, str],
     context: int,
     parallel: int,
@@ -35,14 +35,13 @@ def load_engine(
         parallel = 1
         sizes = {CONTEXT_SIZE: context} if abilities.min_context < abilities.max_context else {}
     else:
-        pages = 1 + _page_count(
-            layout, context, parallel, cache_tokens, device, path.stat().st_size if path.is_file() else 0
-        )
+        weight_bytes = program.stat().st_size if isinstance(program, Path) and program.is_file() else 0
+        pages = 1 + _page_count(layout, context, parallel, cache_tokens, device, weight_bytes)
         states = 1 + parallel + max(_FEWEST_SNAPSHOTS, parallel // 2)
         sizes = {SLOT_COUNT: parallel}
         sizes |= {PAGE_COUNT: pages} if layout.page_bytes else {}
         sizes |= {STATE_COUNT: states} if layout.state_bytes else {}
-    model = vkcore.load(path, device, progress=progress, sizes=sizes)
+    model = vkcore.load(program, device, progress=progress, sizes=sizes)
     memory: Memory
     if not layout.page_size:
         history = History(context if abilities.rewind == ANY_DISTANCE else abilities.rewind, abilities.steady_length)
