@@ -78,6 +78,18 @@ def _add_delta_keys(out: gguf.GGUFWriter, config: Any) -> None:
     out.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
 
 
+def _add_tokenizer(out: gguf.GGUFWriter, vocab: int) -> None:
+    """Servers need one. Past a few special tokens and the bytes of ASCII, each token is a made-up word."""
+    kinds = gguf.TokenType
+    tokens = {"<unk>": kinds.UNKNOWN, "<s>": kinds.CONTROL, "</s>": kinds.CONTROL}
+    tokens |= {f"<0x{byte:02X}>": kinds.BYTE for byte in range(128)}
+    tokens |= {f"\N{LOWER ONE EIGHTH BLOCK}w{number}": kinds.NORMAL for number in range(vocab - len(tokens))}
+    out.add_tokenizer_model("llama")
+    out.add_token_list(list(tokens))
+    out.add_token_scores([0.0] * vocab)
+    out.add_token_types(list(tokens.values()))
+
+
 def write_model(shape: Shape, kind: str, path: Path) -> None:
     architecture, model = _ARCHITECTURES[shape.model_type], empty_model(shape)
     out = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
@@ -94,7 +106,7 @@ def write_model(shape: Shape, kind: str, path: Path) -> None:
     out.add_rope_dimension_count(int(shape.head_size * rope.get("partial_rotary_factor", 1)))
     out.add_rope_freq_base(rope.get("full_attention", rope)["rope_theta"])
     out.add_vocab_size(shape.vocab)
-    out.add_tokenizer_model("none")
+    _add_tokenizer(out, shape.vocab)
     if shape.window:
         out.add_sliding_window(shape.window)
     if shape.experts:

@@ -9,7 +9,7 @@ from vk_llm import export, guard, kv_cache
 from vk_llm.abilities import ANY_DISTANCE, Abilities
 from vk_llm.decoder import Decoder
 from vk_llm.export import compile_decoder
-from vk_llm.step import Convention, Probe, Step
+from vk_llm.step import RING_CONVENTIONS, Convention, Probe, Step
 
 import vkcore
 from vkcore.testing import assert_same
@@ -61,7 +61,7 @@ def test_a_ring_whose_mask_is_wrong_is_not_used(monkeypatch):
     model = make("gemma3_text", **BOTH_KINDS)
     assert next(guard.verdicts(model, 9000, first=RING_CONVENTIONS)).convention == Convention(pads=True, rings=True)
     monkeypatch.setattr(kv_cache.RingLayer, "get_mask_sizes", kv_cache.CacheLayer.get_mask_sizes)
-    assert next(guard.verdicts(model, 9000, rings=True)).convention == Convention(pads=True)
+    assert next(guard.verdicts(model, 9000, first=RING_CONVENTIONS)).convention == Convention(pads=True)
 
 
 @pytest.mark.parametrize("rings, mebibytes", [(False, 832), (True, 150)])

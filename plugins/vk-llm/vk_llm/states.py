@@ -93,4 +93,4 @@ class HybridLayer(CacheLayer, StateLayer):
     """A layer that has states beside its keys and values."""
 
     def __init__(self, attention: CacheLayer, states: StateLayer) -> None:
-        self.__dict__.update(vars(states) | vars(attention))
+        self.__dict__.update(vars(states) | vars(attention), _store=attention._store)
