@@ -15,9 +15,9 @@ def rotate(x, cos, sin):
 
 
 class Layer(torch.nn.Module):
-    def __init__(self, dim, page, window, normed=False):
+    def __init__(self, dim, page, window, normed=False, is_shared=False):
         super().__init__()
-        self.window = window
+        self.window, self.is_shared = window, is_shared
         self.q_norm, self.k_norm = (torch.nn.RMSNorm(dim, 1e-5) if normed else torch.nn.Identity() for _ in "qk")
         self.register_buffer("keys", torch.randn(PAGES, KV_HEADS, page, dim))
         self.register_buffer("values", torch.randn(PAGES, KV_HEADS, page, dim))
@@ -32,7 +32,9 @@ class Layer(torch.nn.Module):
         self.values[pages, :, offsets] = v.transpose(1, 2)
         k, v = (pool[tables].transpose(1, 2).flatten(2, 3) for pool in (self.keys, self.values))
         distance = positions[:, None, :, None] - torch.arange(k.shape[2])
-        return sdpa(q, k, v, (distance >= 0) & (distance < self.window), enable_gqa=True)
+        mask = (distance >= 0) & (distance < self.window)
+        y = sdpa(q, k, v, mask, enable_gqa=True)
+        return sdpa(y, k, v, mask, enable_gqa=True) if self.is_shared else y
 
 
 def step(starts, count, dim, page, width):
@@ -60,6 +62,13 @@ def test_sequences_of_different_lengths_share_a_pool(dim, page, window, normed, 
     program = compare(Layer(dim, page, window, normed), *calls, precision=precision)
     (node,) = program.graph.find("vk.paged_attention")
     assert node["cos"] and bool(node["gains"]) == normed and not program.graph.find("aten.index.Tensor")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_layers_that_share_a_cache_gather_nothing(precision):
+    calls = [step(starts, count, 16, 8, 9) for starts, count in [([3, 60], 3), ([71], 1), ([0, 9], 1), ([2], 70)]]
+    program = compare(Layer(16, 8, 30, is_shared=True), *calls, precision=precision)
+    assert len(program.graph.find("vk.paged_attention/read")) == 2 and not program.graph.find("aten.index.Tensor")
 
 
 def test_a_sequence_reads_what_another_writes_in_the_same_step():

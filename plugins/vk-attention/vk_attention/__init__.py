@@ -34,6 +34,7 @@ def vk_op_impl() -> Iterator[OpImpl | OpSchema]:
         (ops.CACHED, kernels.build_cached, ops.accepts_attention, (*operands, *ops.CACHES)),
         (ops.WITH_SINKS, kernels.build_attention, ops.accepts_attention, operands),
         (ops.CACHED_WITH_SINKS, kernels.build_cached_with_sinks, ops.accepts_attention, (*operands, *ops.CACHES)),
+        (ops.PAGED_READ, kernels.build_attention, ops.accepts_attention, operands),
         (ops.PAGED, kernels.build_cached, ops.accepts_attention, (*operands, *ops.CACHES)),
     ):
         # The result is an average of values. A cache is taken to hold only what this op wrote to it.
@@ -55,4 +56,5 @@ def vk_resize_fn() -> Iterator[ResizeFn]:
     yield ResizeFn(ops.SPANS, ops.spans_shape)
     yield ResizeFn(ops.SLOTS, ops.slots_shape)
     yield ResizeFn(ops.PAGED, ops.paged_shape)
+    yield ResizeFn(ops.PAGED_READ, ops.paged_read_shape)
     yield ResizeFn(ops.PLACES, ops.places_shape)

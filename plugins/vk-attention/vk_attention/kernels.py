@@ -57,9 +57,9 @@ def build_places(call: Call, tables: Tensor, pages: Tensor, offsets: Tensor, cac
 
 
 def build_attention(
-    call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, spans: Tensor | None, scoring: Any, *sinks: Tensor
+    call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, spans: Tensor | None, scoring: Any, *rest: Any
 ) -> None:
-    attend(call, q, k, v, mask, spans, Scoring(*scoring), call.output(order=_HEADS_LAST), *sinks)
+    attend(call, q, k, v, mask, spans, Scoring(*scoring), call.output(order=_HEADS_LAST), *rest)
 
 
 def attend(
@@ -78,6 +78,8 @@ def attend(
 
     With `places`, `k` and `v` are paged caches.
     """
+    if places:
+        k, v, places = call.dense(k), call.dense(v), call.dense(places)
     common = _scoring_part(call, q, k, mask, spans, scoring, y, sinks, places)
     if _takes_one(q, v) and k.numel:
         is_regular = k.shape[0] == 1 or k.strides[0] == math.prod(k.shape[1:])

@@ -11,7 +11,7 @@ from vkcore.plugin import FLOATS, Node, OpSchema, Tensor
 SDPA = "aten.scaled_dot_product_attention.default"
 SPANS, SLOTS, ATTENTION, CACHED = "vk.mask_spans", "vk.cache_slots", "vk.attention", "vk.cached_attention"
 NORMED, WITH_SINKS, CACHED_WITH_SINKS = f"{CACHED}/normed", f"{ATTENTION}/sinks", f"{CACHED}/sinks"
-PLACES, PAGED = "vk.page_places", "vk.paged_attention"
+PLACES, PAGED, PAGED_READ = "vk.page_places", "vk.paged_attention", "vk.paged_attention/read"
 MAX_HEAD_SIZE = 512
 CACHES = ("key_cache", "value_cache")
 ROTATION = ("cos", "sin", "interleaved", "rotated")  # These mean what they do in Trait.ROTARY_EMBEDDING.
@@ -37,6 +37,8 @@ SCHEMAS = (
     OpSchema(PLACES, ("tables", "pages", "offsets", "cache")),
     # Cached attention over caches of [pages, heads, page size, head size], with norms and sinks if they are given.
     OpSchema(PAGED, (*_ATTENTION_ARGUMENTS, *CACHES, "places", *ROTATION, "gains", "eps", "sinks")),
+    # Attention whose `key` and `value` are such caches, which it only reads.
+    OpSchema(PAGED_READ, (*_ATTENTION_ARGUMENTS, "sinks", "places")),
 )
 
 
@@ -125,19 +127,35 @@ def paged_shape(
     places: Tensor,
     *rest: Any,
 ) -> list[tuple[int, ...]]:
-    (batch, heads, queries, dim), (_, kv_heads, _, kv_dim), (*rotation, sinks) = q.shape, k.shape, rest
-    fits = new_k.shape == new_v.shape == (batch, kv_heads, queries, dim) and k.shape == v.shape and kv_dim == dim
-    if not fits or not k.numel or heads % kv_heads:
-        raise ValueError("the queries, new keys or new values do not fit the paged cache")
+    *rotation, sinks = rest
+    shape = paged_read_shape(q, k, v, mask, spans, scoring, sinks, places)
+    if not new_k.shape == new_v.shape == (shape[0], k.shape[1], *shape[2:]):
+        raise ValueError("the new keys or values do not fit the paged cache")
+    _check_rotation(q, *rotation)
+    return [shape, k.shape, v.shape]
+
+
+def paged_read_shape(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    spans: Tensor | None,
+    scoring: Any,
+    sinks: Tensor | None,
+    places: Tensor,
+) -> tuple[int, ...]:
+    (batch, heads, queries, dim), (_, kv_heads, _, kv_dim) = q.shape, k.shape
+    if k.shape != v.shape or kv_dim != dim or not k.numel or heads % kv_heads:
+        raise ValueError("the queries do not fit the paged cache")
     if k.numel >= 2**32:
         raise ValueError("a paged cache must have fewer than 2**32 elements")
     if (places.rank, places.dtype) != (2, "int32") or places.shape[0] != batch or places.shape[1] <= queries:
         raise ValueError("the places do not fit the queries")
     _check_mask(q, key_count(q, k, places), mask, spans)
-    _check_rotation(q, *rotation)
     if sinks:
         _check_sinks(q, sinks)
-    return [q.shape, k.shape, v.shape]
+    return q.shape
 
 
 def _check_rotation(

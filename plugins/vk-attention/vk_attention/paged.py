@@ -8,7 +8,7 @@ In PyTorch such a cache is `pool`, [pages, heads, page size, head size], and a s
 
 from typing import Any, NamedTuple
 
-from vk_attention.ops import ATTENTION, PAGED, PLACES, WITH_SINKS
+from vk_attention.ops import ATTENTION, PAGED, PAGED_READ, PLACES, WITH_SINKS
 from vkcore.plugin import Dim, Graph, Node, PassContext, Trait, Value
 
 _PERMUTE = "aten.permute.default"
@@ -19,6 +19,7 @@ class _Access(NamedTuple):
     written: Value  # after it
     rows: Value  # [batch, queries, heads, head size]
     indices: tuple[Value, Value, Value]  # the tables, pages and offsets
+    is_private: bool  # whether this attention alone reads what was written
 
 
 def fuse_paged_caches(graph: Graph, context: PassContext) -> int:
@@ -35,33 +36,35 @@ def fuse_paged_caches(graph: Graph, context: PassContext) -> int:
             (batch, width), (_, queries) = k.indices[0].shape, k.indices[1].shape
             result = Value("int32", (batch, _sum(width, queries)), "places")
             places[key] = graph.add(PLACES, (*k.indices, k.pool), result)
-        args = {"sinks": None} | node.named | {"key": _heads_first(graph, k.rows), "value": _heads_first(graph, v.rows)}
-        args |= {"key_cache": k.pool, "value_cache": v.pool, "places": places[key]}
+        args = {"sinks": None} | node.named | {"places": places[key]}
+        count += 1
+        if not (k.is_private and v.is_private):  # Several layers share this cache, so its write stays a step apart.
+            graph.edit(node, op=PAGED_READ, args=args | {"key": k.written, "value": v.written})
+            continue
+        args |= {"key": _heads_first(graph, k.rows), "value": _heads_first(graph, v.rows)}
+        args |= {"key_cache": k.pool, "value_cache": v.pool}
         args |= {"cos": None, "sin": None, "interleaved": False, "rotated": 0, "gains": None, "eps": 0.0}
         replaced = (node.output, k.written, v.written)
         fused = graph.insert(Node(PAGED, args, tuple(value.like() for value in replaced)))
         for old, new in zip(replaced, fused.outputs, strict=True):
             graph.replace(old, new)
         graph.remove(node)
-        count += 1
     return count
 
 
 def _access(graph: Graph, attention: Node, keys: Value, reshapes: frozenset[str]) -> _Access | None:
-    """The write and the read of a pool that make `keys`, if nothing else in the step uses what they make."""
-    if attention.inputs.count(keys) != 1:
-        return None
-    value, user = keys, attention
-    while (step := value.made_by(*reshapes)) and graph.sole_user(value) is user:
-        value, user = step.source, step
-    transpose = value.made_by(_PERMUTE) if value.rank == 5 and graph.sole_user(value) is user else None
+    """The write and the read of a pool that make `keys`."""
+    between = [keys]
+    while step := between[-1].made_by(*reshapes):
+        between.append(step.source)
+    transpose = between[-1].made_by(_PERMUTE)
     if not transpose or [axis % 5 for axis in transpose["dims"]] != [0, 2, 1, 3, 4]:
         return None
-    read = transpose.source.made_by("aten.index.Tensor") if graph.sole_user(transpose.source) else None
+    read = transpose.source.made_by("aten.index.Tensor")
     write = read and read.source.made_by("aten.index_put.default")
     if not read or not write or write["accumulate"] or write.output.rank != 4:
         return None
-    if write.output.users.keys() != {read} or _indexed_axes(read) != [0] or _indexed_axes(write) != [0, 2]:
+    if _indexed_axes(read) != [0] or _indexed_axes(write) != [0, 2]:
         return None
     indices = tables, pages, offsets = read["indices"][0], write["indices"][0], write["indices"][2]
     (batch, _, queries, _), (_, heads, _, dim) = attention["query"].shape, write.output.shape
@@ -69,7 +72,9 @@ def _access(graph: Graph, attention: Node, keys: Value, reshapes: frozenset[str]
     fits &= write["values"].shape == (batch, queries, heads, dim) and (keys.shape[1], keys.shape[3]) == (heads, dim)
     if not fits or any(index.dtype not in ("int64", "int32") for index in indices):
         return None
-    return _Access(write["self"], write.output, write["values"], indices)
+    is_private = attention.inputs.count(keys) == len(write.output.users) == 1
+    is_private &= all(map(graph.sole_user, [*between, read.output]))
+    return _Access(write["self"], write.output, write["values"], indices, is_private)
 
 
 def _indexed_axes(node: Node) -> list[int]:
