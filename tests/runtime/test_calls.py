@@ -213,7 +213,7 @@ def test_mutated_inputs():
 
 
 class AcrossFallbacks(nn.Module):
-    """float64 runs in PyTorch, so each `detour` ends a partition."""
+    """A float64 tanh runs in PyTorch, so each `detour` ends a partition."""
 
     def __init__(self):
         super().__init__()
@@ -222,7 +222,7 @@ class AcrossFallbacks(nn.Module):
 
     def forward(self, x, at):
         def detour(y):
-            return y.double().cos().float()
+            return y.double().tanh().float()
 
         self.early.index_put_((at,), x[:1])
         y = detour(self.early + self.late)

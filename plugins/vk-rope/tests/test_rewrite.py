@@ -41,6 +41,11 @@ def strided(x, cos, sin):
     return torch.stack([a * cos - b * sin, a * sin + b * cos], -1).reshape(x.shape)
 
 
+def every_two_unbound(x, cos, sin):
+    real, imaginary = x.reshape(*x.shape[:-1], -1, 2).unbind(-1)
+    return (x.float() * cos + torch.stack([-imaginary, real], dim=-1).flatten(3).float() * sin).to(x.dtype)
+
+
 def every_two(x, cos, sin):
     return x * cos + torch.stack((-x[:, :, :, 1::2], x[:, :, :, ::2]), dim=-1).flatten(-2) * sin
 
@@ -51,6 +56,7 @@ def partial(x, cos, sin):
 
 # Each form, with the width of its tables for heads of 12.
 FORMS = {rotate_half: 12, chunked: 12, halves: 6, unbound: 6, indexed: 6, strided: 6, every_two: 12, partial: 6}
+FORMS[every_two_unbound] = 12
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -42,6 +42,11 @@ def rotate_every_two(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x * cos + _interleave(-x[..., 1::2], x[..., ::2]) * sin
 
 
+def rotate_unbound(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = _pairs(x).unbind(-1)
+    return x * cos + _interleave(-second, first) * sin
+
+
 def unbound_pairs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = _pairs(x).unbind(-1)
     return _interleave(*_turn(first, second, cos, sin))

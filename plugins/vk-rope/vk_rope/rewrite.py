@@ -26,6 +26,7 @@ def patterns() -> Iterator[Pattern]:
         (forms.rotate_half, _EACH, False),
         (forms.turned_halves, _SHARED, False),
         (forms.rotate_every_two, _EACH, True),
+        (forms.rotate_unbound, _EACH, True),
         (forms.unbound_pairs, _SHARED, True),
         (forms.indexed_pairs, _SHARED, True),
         (forms.strided_pairs, _SHARED, True),
