@@ -80,6 +80,32 @@ def test_an_assert_on_what_the_gpu_computes_fails_the_call_and_spares_the_buffer
         assert_same(model(torch.ones(3)), torch.full((3,), 4.0))
 
 
+@pytest.mark.parametrize("check", [torch._check_tensor_all, lambda flags: torch._check(flags._is_any_true().item())])
+def test_a_check_of_a_tensors_item_waits_for_nothing(check):
+    def function(x, ids):
+        y = x.exp()
+        check(y < 10)
+        check(ids < 5)
+        return y + 1
+
+    good = torch.ones(3), torch.tensor([1, 4])
+    program = assert_matches_eager(function, good)
+    assert program.report.ops["vk.require"] == 1 and not program.graph.find("aten._local_scalar_dense.default")
+    with vkcore.load(program) as model:
+        for name, bad in (("x", (good[0] * 5, good[1])), ("ids", (good[0], good[1] + 5))):
+            with pytest.raises(vkcore.VkcoreError, match=rf"item\({name}\) must be true"):
+                model(*bad)
+
+
+def test_a_check_that_an_item_is_false_stays_one():
+    def function(x):
+        torch._check(torch.sym_not((x.exp() > 10).any().item()))
+        return x + 1
+
+    with vkcore.load(assert_matches_eager(function, [torch.ones(3)])) as model, pytest.raises(vkcore.VkcoreError):
+        model(torch.full((3,), 5.0))
+
+
 def test_an_assert_on_an_integer_input_costs_no_dispatch():
     def function(x, ids):
         torch._assert_async((ids < 5).all(), "ids must be below 5")

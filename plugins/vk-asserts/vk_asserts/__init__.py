@@ -4,16 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from vk_asserts import checks
-from vk_asserts.checks import CHECK, COMPARE, RELATIONS, REQUIRE
+from vk_asserts.checks import CHECK, COMPARE, COMPARISONS, RELATIONS, REQUIRE, SCALAR
+from vk_asserts.flags import assert_on_tensors
 from vk_asserts.wording import spell
 from vkcore.plugin import Ephemeral, Graph, HostOp, Node, OpImpl, OpSchema, Pass, PassContext, ResizeFn, Value, hookimpl
 
 VKCORE_API = 1
 METADATA = "aten._assert_tensor_metadata.default"
-SCALAR = "aten._assert_scalar.default"
 RANGES = ("aten.sym_constrain_range.default", "aten.sym_constrain_range_for_size.default")
 TENSORS = ("aten._assert_async.default", "aten._assert_async.msg")
-COMPARISONS = tuple(f"sym.{relation}" for relation in RELATIONS)
 
 
 def drop_metadata_asserts(graph: Graph, context: PassContext) -> int:
@@ -78,6 +77,7 @@ def vk_partition_support() -> Iterator[Ephemeral]:
 @hookimpl
 def vk_pass() -> Iterator[Pass]:
     yield Pass("drop_metadata_asserts", drop_metadata_asserts, phase="simplify")
+    yield Pass("assert_on_tensors", assert_on_tensors, phase="simplify", before=["host_reads"])
     yield Pass("lower_asserts", lower_asserts, phase="finalize")
 
 

@@ -8,6 +8,8 @@ from vkcore.plugin import Call, Shader, Tensor, VkcoreError
 
 CHECK, COMPARE, REQUIRE = "vk.check", "vk.check_comparison", "vk.require"
 RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+COMPARISONS = tuple(f"sym.{relation}" for relation in RELATIONS)
+SCALAR = "aten._assert_scalar.default"
 _SHADER = Shader(__file__, "require")
 
 

@@ -19,6 +19,14 @@ def addbmm(x: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: fl
     return torch.addmm(x, left.transpose(0, 1).flatten(1), right.flatten(0, 1), beta=beta, alpha=alpha)
 
 
+def _is_all_true(x: Tensor) -> Tensor:
+    return x.all()
+
+
+def _is_any_true(x: Tensor) -> Tensor:
+    return x.any()
+
+
 def var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     return torch.var(x, dim, correction=correction, keepdim=keepdim), torch.mean(x, dim, keepdim)
 
