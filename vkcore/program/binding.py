@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -105,6 +107,8 @@ def _convert(value: Value, item: Any, name: str, own_types: tuple[type, ...]) ->
         if value.dtype == "int" and not -(2**63) <= number < 2**63:
             raise VkcoreError(f"{name} does not fit in 64 bits. Pass a smaller integer.")
         return number
+    if type(item) in (bool, int, float) and not value.shape:
+        return _number_as_array(item, name, value.dtype)
     if type(item) is not np.ndarray and not isinstance(item, own_types):
         item = to_array(item, name, value.dtype)
     if item.dtype != NUMPY[value.dtype]:
@@ -120,6 +124,18 @@ def _convert(value: Value, item: Any, name: str, own_types: tuple[type, ...]) ->
                 "Compile with dynamic_shapes to allow other sizes."
             )
     return item
+
+
+def _number_as_array(number: float, name: str, dtype: str) -> np.ndarray:
+    """A Python number in place of a 0-dim tensor. It may be rounded to a float dtype, but is never cut or wrapped."""
+    kinds = (bool,) if dtype == "bool" else (int,) if "int" in dtype else (int, float)
+    if type(number) not in kinds:
+        raise VkcoreError(f"{name} is a Python {type(number).__name__}, but the model was compiled for {dtype}.")
+    with contextlib.suppress(OverflowError), np.errstate(over="ignore"):
+        array = np.array(float(number) if float in kinds else number).astype(NUMPY[dtype])
+        if np.isfinite(array) == math.isfinite(number) if float in kinds else array.item() == number:
+            return array
+    raise VkcoreError(f"{name} does not fit in {dtype}, for which the model was compiled. Pass a smaller number.")
 
 
 def to_array(item: Any, name: str, dtype: str = "") -> np.ndarray:

@@ -5,16 +5,21 @@ from typing import Any, NamedTuple
 
 from vkcore.program.graph import Value
 
-TREE_KINDS = ("leaf", "literal", "tuple", "list", "dict", "namedtuple", "record")
+TREE_KINDS = ("leaf", "literal", "tuple", "list", "dict", "namedtuple", "record", "object")
 
 
 class Tree(NamedTuple):
-    """A nest of containers. A "leaf" takes the next graph input or output; a "literal" is fixed at compile time."""
+    """A nest of containers. A "leaf" takes the next graph input or output; a "literal" is fixed at compile time.
+
+    A "record" has both keys and attributes, and an "object" only attributes.
+    """
 
     kind: str
     children: tuple["Tree", ...] = ()
-    keys: tuple[Any, ...] = ()  # of a dict, namedtuple or record
-    content: Any = None  # a literal's value, or the class name of a namedtuple or record
+    keys: tuple[Any, ...] = ()  # of a dict, namedtuple, record or object
+    # A literal's value, or the name of the class. A record that leaves out the fields that are None has a tuple: the
+    # name of the class, and then theirs.
+    content: Any = None
 
     def count_leaves(self) -> int:
         return (self.kind == "leaf") + sum(child.count_leaves() for child in self.children)

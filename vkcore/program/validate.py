@@ -81,7 +81,7 @@ def _check_tree(tree: Tree, depth: int = 0) -> None:
     _require(tree.kind in TREE_KINDS, f"unknown container {tree.kind!r}")
     _require(tree.kind not in ("leaf", "literal") or not tree.children, "a leaf has children")
     _require(not any(values_in((tree.keys, tree.content))), "a key or literal is not plain data")
-    if tree.kind in ("dict", "namedtuple", "record"):
+    if tree.kind in ("dict", "namedtuple", "record", "object"):
         fit = len(set(tree.keys)) == len(tree.keys) == len(tree.children)
         _require(fit, "a container's keys do not match its items")
     for child in tree.children:

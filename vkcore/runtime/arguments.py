@@ -8,6 +8,7 @@ import functools
 import keyword
 import sys
 from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -117,12 +118,17 @@ def assemble(tree: Tree, leaves: Iterator[Any]) -> Any:
     if tree.kind == "namedtuple":
         return _namedtuple(str(tree.content), tree.keys)(*items)
     fields = dict(zip(tree.keys, items, strict=True))
+    if tree.kind == "object":
+        return SimpleNamespace(**{str(key): item for key, item in fields.items()})
+    name, *absent = tree.content if isinstance(tree.content, tuple) and tree.content else (tree.content,)
     # A file names no import path, but a class that the process has registered with PyTorch can be had by name.
     for kind in getattr(sys.modules.get("torch.utils._pytree"), "SUPPORTED_NODES", ()):
-        if getattr(kind, "__name__", None) == tree.content and hasattr(kind, "__dataclass_fields__"):
+        if getattr(kind, "__name__", None) == name and hasattr(kind, "__dataclass_fields__"):
             with contextlib.suppress(TypeError, ValueError):
                 return kind(**fields)
-    return Record(fields)
+    record = Record(fields)
+    vars(record).update({field: None for field in map(str, absent) if not hasattr(Record, field)})
+    return record
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,10 +2,12 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from torch.utils import _pytree as pytree
 
+from vkcore.compiler.capture.objects import fields_of
 from vkcore.runtime.arguments import Record
 
 
@@ -13,8 +15,13 @@ def paired_leaves(actual: Any, expected: Any, path: str = "result") -> Iterator[
     """Yield (path, actual leaf, expected leaf) for each leaf.
 
     A program's file names no Python class, so a loaded model may return a stand-in for the class that eager returns.
-    Named tuples therefore match by their fields, and a Record matches any class that has the same fields.
+    Named tuples therefore match by their fields, and a Record matches any class that has the same fields. So does
+    a SimpleNamespace, for the attributes that a program can return.
     """
+    if isinstance(actual, SimpleNamespace):
+        fields = fields_of(expected)
+        assert fields, f"{path} is an object, but should be a {_described(expected)}"
+        actual, expected = vars(actual), fields
     (our_kind, ours), (their_kind, theirs) = _opened(actual), _opened(expected)
     if isinstance(actual, Record) and their_kind not in ("leaf", "tuple", "list", "named tuple"):
         our_kind = their_kind

@@ -51,7 +51,7 @@ _CURES = (
     ),
     (r"dynamic_shapes", None, SHAPES_EXAMPLE),
     (r"\.numpy\(\)|data pointer", None, "Use PyTorch's ops there, or wrap that code in a torch.library.custom_op."),
-    (r"in output, which is not a known type", None, "Return tensors, or tuples, lists, dicts or dataclasses of them."),
+    (r"in output, which is not a known type", None, "Return tensors, or containers or objects that hold them."),
 )
 _GENERAL_CURE = "Check that the model runs on these examples in PyTorch, and that it uses only PyTorch's ops."
 

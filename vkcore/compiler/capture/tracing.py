@@ -20,6 +20,7 @@ from vkcore.compiler.capture.assigned_buffers import written_in_place
 from vkcore.compiler.capture.decompositions import table_for
 from vkcore.compiler.capture.explanations import SHAPES_EXAMPLE, explained, quietly, users_line
 from vkcore.compiler.capture.extremes import comparing_multiples
+from vkcore.compiler.capture.objects import with_opened_result
 from vkcore.compiler.capture.observer import Observer
 from vkcore.compiler.capture.overheads import deferred_source, without_overheads
 from vkcore.compiler.capture.repeated_calls import RepeatedCalls
@@ -149,6 +150,7 @@ def _export(
             with (
                 explained("torch.export could not trace the model", lambda: observer.guards),
                 quietly() as complaints,
+                around_forward(model, with_opened_result),
                 around_forward(model, StandIns(registry).around),
                 around_forward(model, observer.around),
                 repeats.installed() if repeats else nullcontext(),

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from vkcore.compiler.capture.assumptions import squeezed_axes, value_at
 from vkcore.compiler.capture.exported import stored_tensors, user_inputs
+from vkcore.compiler.capture.objects import opened
 from vkcore.compiler.capture.symbolic import derived_size
 
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 2e-2  # as fractions of the largest value
@@ -79,7 +80,7 @@ def _agree(module: torch.nn.Module, program: ExportedProgram, leaves: list[Any],
     written = {spec.target for spec, _ in outputs}
     twin = copy.deepcopy(module, {id(x): x for name, x in module.named_parameters() if name not in written})
     args, kwargs = pytree.tree_unflatten(list(own.values()), program.call_spec.in_spec)
-    results = pytree.tree_leaves(twin(*args, **kwargs))
+    results = pytree.tree_leaves(opened(twin(*args, **kwargs)))
     pairs = list(zip((item for spec, item in outputs if spec.kind == OutputKind.USER_OUTPUT), results, strict=True))
     for spec, item in outputs:
         if spec.kind == OutputKind.USER_INPUT_MUTATION:

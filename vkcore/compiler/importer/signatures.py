@@ -8,6 +8,7 @@ from typing import Any
 import sympy
 import torch
 
+from vkcore.compiler.capture.objects import Opened
 from vkcore.compiler.capture.tracing import Traced
 from vkcore.compiler.importer.sizes import Sizes
 from vkcore.errors import VkcoreError
@@ -54,7 +55,7 @@ def make_signature(
     parameters = Tree("dict", args.children + kwargs.children, (*names[: len(args.children)], *kwargs.keys))
 
     def finish(results: list[Any]) -> Signature:
-        outputs = _tree(call.out_spec, iter(results))
+        outputs = _tree(call.out_spec, iter(results), is_result=True)
         return Signature(parameters, tuple(names), outputs, tuple(symbols.values()), tuple(bindings))
 
     return finish
@@ -71,12 +72,15 @@ def _linear(expr: Any, name: str) -> tuple[Any, int, int]:
     return symbol, int(scale), int(offset)
 
 
-def _tree(spec: Any, leaves: Iterator[Any]) -> Tree:
+def _tree(spec: Any, leaves: Iterator[Any], is_result: bool = False) -> Tree:
     if spec.is_leaf():
         item = next(leaves)
         return Tree("leaf") if isinstance(item, Value) else Tree("literal", content=item)
-    children = tuple(_tree(spec.child(index), leaves) for index in range(spec.num_children))
+    children = tuple(_tree(spec.child(index), leaves, is_result) for index in range(spec.num_children))
     kind, context = spec.type, spec.context
+    if kind is Opened:
+        tree_kind, name, keys = context
+        return Tree(tree_kind, children, keys, name)
     fields = getattr(context if isinstance(context, type) else kind, "_fields", None) or getattr(
         kind, "__match_args__", None
     )
@@ -95,11 +99,10 @@ def _tree(spec: Any, leaves: Iterator[Any]) -> Tree:
             and all(isinstance(key, str | int | tuple) for key in keys)
         ):
             is_plain = kind.__module__ in ("builtins", "collections", "torch.fx.immutable_collections")
-            return (
-                Tree("dict", children, tuple(keys))
-                if is_plain
-                else Tree("record", children, tuple(keys), kind.__name__)
-            )
+            if is_plain:
+                return Tree("dict", children, tuple(keys))
+            absent = [name for name in getattr(kind, "__dataclass_fields__", ()) if is_result and name not in keys]
+            return Tree("record", children, tuple(keys), (kind.__name__, *absent) if absent else kind.__name__)
     raise VkcoreError(
         f"The model takes or returns a {kind.__name__}. Use tuples, lists, dicts or dataclasses of tensors."
     )
