@@ -57,6 +57,9 @@ SEARCH_SLICE = 1024
 # A pass of an FFT holds this many complex numbers in shared memory, three times over: 24 KiB of the 32 that all
 # devices have. A prime factor p costs p products a number, so a length with a larger one than this is padded instead.
 FFT_POINTS, FFT_LARGEST_RADIX = 1024, 61
+# One workgroup takes all the steps of a recurrent layer that has at most this many weights, which is about what a
+# compute unit can cache. A larger layer takes a dispatch a step, with this many gates a workgroup. Neither was measured.
+RNN_LOOPED_WEIGHTS, RNN_STEP_ROWS = 1 << 16, 32
 
 # A grouped convolution uses tiles unless its groups have fewer outputs than this, which would leave a tile mostly
 # empty, and each output is also a sum of at most this many terms. The choice fixes the layout of the weight.

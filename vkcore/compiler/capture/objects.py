@@ -31,7 +31,7 @@ class Opened:
 pytree.register_pytree_node(
     Opened,
     lambda item: (list(item._fields.values()), (item._kind, item._name, tuple(item._fields))),
-    lambda children, context: Opened(*context[:2], dict(zip(context[2], children, strict=True))),
+    lambda children, context: Opened(context[0], context[1], dict(zip(context[2], children, strict=True))),
 )
 
 
