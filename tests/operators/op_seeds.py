@@ -257,3 +257,19 @@ _packed = [Operand((12, 32), "uint8", "constant"), half(12, 2, source="constant"
 seed("vk.embedding4bit", whole(3, 5), *_packed)
 seed("vk.linear4bit", real(3, 64), *_packed, real(12))
 seed("vk_llm.sample.default", real(1500), whole(4), gives=(I64,))
+
+for _length in (12, 67):
+    seed("vk.fft", real(3, _length), real(3, _length), 1, None, False, True, 1, gives=(F32, F32))
+    seed("vk.fft", real(_length, 5), None, 0, None, True, True, 0, gives=(F32, F32))
+seed("vk.fft", real(3, 7), real(3, 7), 1, 12, False, False, 2, gives=(F32, F32))
+seed("vk_complex.overlap_add.default", real(2, 5, 12), real(12), 3, 6, 14)
+seed("vk.float64", "div", whole(3, 5), whole(5), gives=(I64,))
+seed("vk.float64", "sin", whole(3, 5), None, gives=(I64,))
+seed("vk.float64", "widen", half(3, 5), None, gives=(I64,))
+seed("vk.float64", "narrow", whole(3, 5), None)
+for _layer in [
+    ("gru", real(4, 3, 30), real(2, 5, 15), real(2, 15), None, real(2, 3, 5), None),
+    ("lstm", real(4, 3, 20), real(1, 6, 20), None, real(1, 5, 6), real(1, 3, 6), real(1, 3, 5)),
+    ("rnn_tanh", real(4, 3, 5), real(1, 5, 5), None, None, real(1, 3, 5), None),
+]:
+    seed("vk_rnn.recurrence.default", *_layer, gives=(F32,) * 3)

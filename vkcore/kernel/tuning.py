@@ -58,7 +58,7 @@ SEARCH_SLICE = 1024
 # devices have. A prime factor p costs p products a number, so a length with a larger one than this is padded instead.
 FFT_POINTS, FFT_LARGEST_RADIX = 1024, 61
 # One workgroup takes all the steps of a recurrent layer that has at most this many weights, which is about what a
-# compute unit can cache. A larger layer takes a dispatch a step, with this many gates a workgroup. Neither was measured.
+# compute unit can cache. A larger layer takes a dispatch a step, and a workgroup this many gates. Not measured.
 RNN_LOOPED_WEIGHTS, RNN_STEP_ROWS = 1 << 16, 32
 
 # A grouped convolution uses tiles unless its groups have fewer outputs than this, which would leave a tile mostly

@@ -32,7 +32,9 @@ def seeded():
 
 def inputs(layer, steps, batch):
     count = layer.num_layers * (1 + layer.bidirectional)
-    hidden, memory = (torch.randn(count, batch, size) for size in (layer.proj_size or layer.hidden_size, layer.hidden_size))
+    hidden, memory = (
+        torch.randn(count, batch, size) for size in (layer.proj_size or layer.hidden_size, layer.hidden_size)
+    )
     x = torch.randn((batch, steps, 4) if layer.batch_first else (steps, batch, 4))
     return x, (hidden, memory) if isinstance(layer, nn.LSTM) else hidden
 
@@ -59,7 +61,7 @@ def test_a_sequence_too_long_for_one_dispatch_with_no_batch_and_no_state():
     program = assert_matches_eager(layer, (x[:5],), more_args=[(x,)], dynamic_shapes=({0: Dim("time")},))
     with vkcore.load(program) as model:
         assert_same(model(x[:50]), model(x[:50]), tolerance=0)
-        with pytest.raises(vkcore.VkcoreError, match="0 steps|is 0"):
+        with pytest.raises(vkcore.VkcoreError, match="0 steps"):
             model(x[:0])
 
 

@@ -20,8 +20,8 @@ def recurrence(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """One layer in one or two directions, of which the second runs backwards. It runs in PyTorch if disabled.
 
-    `gates` is the input's share of every gate, [steps, batch, directions * rows], and `weight` [directions, width, rows]
-    with `bias` [directions, rows] gives the share of `hidden` [directions, batch, width]. An LSTM also has `memory`
+    `gates` is the input's share of every gate, [steps, batch, directions * rows]. The share of `hidden` [directions,
+    batch, width] comes from `weight` [directions, width, rows] and `bias` [directions, rows]. An LSTM also has `memory`
     [directions, batch, units], and may have a `projection` [directions, units, width].
 
     Returns every step's hidden state as [steps, batch, directions * width], the last one, and the last memory. That is
@@ -50,7 +50,11 @@ def recurrence(
 
 @recurrence.register_fake
 def _(cell: str, gates: Tensor, weight: Tensor, bias: Any, projection: Any, hidden: Tensor, memory: Any) -> Any:
-    shapes = (*gates.shape[:2], hidden.shape[0] * hidden.shape[2]), hidden.shape, (0,) if memory is None else memory.shape
+    shapes = (
+        (*gates.shape[:2], hidden.shape[0] * hidden.shape[2]),
+        hidden.shape,
+        (0,) if memory is None else memory.shape,
+    )
     return tuple(map(gates.new_empty, shapes))
 
 
