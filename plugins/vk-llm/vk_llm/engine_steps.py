@@ -10,9 +10,9 @@ from transformers import cache_utils
 
 from vk_llm.batch_sampler import BatchSampler
 from vk_llm.engine import layout
-from vk_llm.paged_cache import PagedLayer, Places, as_pool, borrow_states, masks_for, return_states
+from vk_llm.paged_cache import PagedLayer, Places, as_pool, masks_for
 from vk_llm.slot_sampling import SETTINGS_WORDS
-from vk_llm.states import HybridLayer, StateLayer
+from vk_llm.states import HybridLayer, PooledStateLayer
 from vk_llm.step import Convention, Probe, Step
 
 
@@ -52,12 +52,12 @@ class PagedStep(SingleStep):
     def batch_logits(self, rows: Tensor, control: Tensor, tables: Tensor) -> Tensor:
         places = Places(rows[layout.POSITIONS], rows[layout.PAGES], rows[layout.OFFSETS], tables)
         seen = places.positions - torch.arange(rows.shape[2])
-        borrowed = [borrow_states(pool, control[:, layout.SOURCE]) for pool in self.states]
+        slots = control[:, layout.SOURCE : layout.TARGET + 1]
         layers: list[Any] = []
-        for memory, states in zip(self.layers, borrowed, strict=True):
+        for memory, states in zip(self.layers, self.states, strict=True):
             layer: Any = PagedLayer(memory, self.page_size, places, seen)
             if states.count:
-                state_layer = StateLayer(states, places.positions, seen)
+                state_layer = PooledStateLayer(states, places.positions, seen, slots)
                 layer = state_layer if memory.key_cache is None else HybridLayer(layer, state_layer)
             layers.append(layer)
         arguments: dict[str, Any] = {
@@ -66,7 +66,4 @@ class PagedStep(SingleStep):
         if "position_ids" in self.accepted:
             arguments["position_ids"] = places.positions
         with masks_for(places.positions):
-            logits = self._last_logits(self._tokens(rows, control), arguments)
-        for pool, states in zip(self.states, borrowed, strict=True):
-            return_states(pool, states, control[:, layout.TARGET])
-        return logits
+            return self._last_logits(self._tokens(rows, control), arguments)

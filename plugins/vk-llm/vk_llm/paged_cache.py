@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -45,16 +44,6 @@ class PagedLayer(CacheLayer):
     def _store(self, cache: Any, rows: Tensor) -> Tensor:
         cache[self._places.pages, :, self._places.offsets] = rows.transpose(1, 2)
         return cache[self._places.tables].transpose(1, 2).flatten(2, 3)
-
-
-def borrow_states(pool: Any, sources: Tensor) -> Any:
-    """The states of a batch, in the form of a StateMemory."""
-    return SimpleNamespace(count=pool.count, **{name: states[sources] for name, states in pool.named_buffers()})
-
-
-def return_states(pool: torch.nn.Module, borrowed: Any, targets: Tensor) -> None:
-    for name, states in pool.named_buffers():
-        states[targets] = getattr(borrowed, name)
 
 
 @contextmanager

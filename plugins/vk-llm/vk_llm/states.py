@@ -20,6 +20,8 @@ class Origin(NamedTuple):
 
     buffer: torch.Tensor  # It holds leftovers of another sequence if the chunk starts at position 0.
     positions: torch.Tensor  # [batch, rows]. A padded chunk repeats its first position, as `inputs` describes.
+    # If the buffer is a pool of states: [batch, 2], the slot that each sequence reads and the slot that it writes.
+    slots: torch.Tensor | None = None
 
 
 def origin_of(state: torch.Tensor | None) -> Origin | None:
@@ -60,10 +62,8 @@ class StateLayer(cache_utils.LinearAttentionCacheLayerMixin):
     def _shown(self, name: str) -> Any:
         if (buffer := getattr(self.memory, name, None)) is None:
             return None
-        positions = torch.atleast_2d(self.positions)
-        is_first = (positions[:, 0] == 0)[:, *[None] * (buffer.ndim - 1)]
-        state = buffer.masked_fill(is_first, 0)
-        setattr(state, _ORIGIN, Origin(buffer, positions))
+        state = buffer.masked_fill(self.positions[0] == 0, 0)
+        setattr(state, _ORIGIN, Origin(buffer, self.positions[None]))
         return state
 
     def lazy_initialization(self, *_: Any, **__: Any) -> None:
@@ -74,13 +74,16 @@ class StateLayer(cache_utils.LinearAttentionCacheLayerMixin):
         earlier = self.conv_states[state_idx]
         joined = torch.cat([earlier, inputs], dim=-1)
         self.conv_states[state_idx] = latest = joined[..., -earlier.shape[-1] :]
-        getattr(self.memory, f"conv_{state_idx}").copy_(latest)
+        self._keep(f"conv_{state_idx}", latest)
         return joined
 
     def update_recurrent_state(self, state: torch.Tensor, state_idx: int = 0, **_: Any) -> torch.Tensor:
         self.recurrent_states[state_idx] = state
-        getattr(self.memory, f"recurrent_{state_idx}").copy_(state)
+        self._keep(f"recurrent_{state_idx}", state)
         return state
+
+    def _keep(self, name: str, state: torch.Tensor) -> None:
+        getattr(self.memory, name).copy_(state)
 
     def increase_count(self, state_idx: int) -> None:
         pass
@@ -89,8 +92,28 @@ class StateLayer(cache_utils.LinearAttentionCacheLayerMixin):
         return self.seen
 
 
+class PooledStateLayer(StateLayer):
+    """For a batch, whose states lie in the `slots` of pools. `positions` is [batch, rows]."""
+
+    def __init__(self, pools: StateMemory, positions: torch.Tensor, seen: Any, slots: torch.Tensor) -> None:
+        self._slots = slots
+        super().__init__(pools, positions, seen)
+
+    def _shown(self, name: str, *_: Any) -> Any:
+        if (pool := getattr(self.memory, name, None)) is None:
+            return None
+        is_first = self.positions[:, 0] == 0
+        state = pool[self._slots[:, 0]].masked_fill(is_first[:, *[None] * (pool.ndim - 1)], 0)
+        setattr(state, _ORIGIN, Origin(pool, self.positions, self._slots))
+        return state
+
+    def _keep(self, name: str, state: torch.Tensor) -> None:
+        pool = getattr(self.memory, name)
+        pool[self._slots[:, 1]] = state.to(pool.dtype)
+
+
 class HybridLayer(CacheLayer, StateLayer):
     """A layer that has states beside its keys and values."""
 
     def __init__(self, attention: CacheLayer, states: StateLayer) -> None:
-        self.__dict__.update(vars(states) | vars(attention), _store=attention._store)
+        self.__dict__.update(vars(states) | vars(attention), _store=attention._store, _keep=states._keep)

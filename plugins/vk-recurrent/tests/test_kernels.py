@@ -107,6 +107,22 @@ def test_a_scan_that_takes_several_dispatches(case, monkeypatch):
     assert_matches_eager(run, inputs(positions_of(21, [*CHUNKS[21], (0, 8), (0, 7), (0, 20)])))
 
 
+@pytest.mark.parametrize("case", [*ONE_OF_EACH, lambda: delta_case(1, 1, 4, 4)])
+def test_states_in_a_pool_go_from_one_slot_to_another(case, monkeypatch):
+    monkeypatch.setattr(tuning, "LONGEST_LOOP", 80)
+    run, inputs = case()
+    slots, calls = torch.tensor([[0, 5, 2], [0, 6, 6], [0, 5, 0], [0, 99, 3]])[:, 1:], []
+    for rows, chunks in CHUNKS.items():
+        *tensors, state, positions = inputs(positions_of(rows, chunks))
+        calls.append((*tensors, torch.randn(8, *state.shape[1:]), positions, slots))
+    length = {1: Dim("rows", min=1, max=64)}
+    shapes = (length, (*[length] * (len(tensors) - 1), None, length, None))
+    assert_matches_eager(run, calls[0], more_args=calls[1:], dynamic_shapes=shapes)
+    *tensors, pool, positions, _ = calls[0]
+    (y, pooled), (expected, states) = run(*calls[0]), run(*tensors, pool[[5, 6, 5, 7]], positions)
+    assert_same((y, pooled[[2, 6, 0, 3]], pooled[[1, 4, 5, 7]]), (expected, states, pool[[1, 4, 5, 7]]))
+
+
 def test_a_prompt_longer_than_a_driver_lets_a_loop_run():
     """With no decay, the state is the running sum of x."""
     rows, a = 70_001, torch.zeros(1)

@@ -12,7 +12,14 @@ _LOOPS_PER_TOKEN = 4  # No scan runs more loops over its quads than this for a t
 
 
 def build_convolution(
-    call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: Tensor, positions: Tensor
+    call: Call,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    silu: bool,
+    state: Tensor,
+    positions: Tensor,
+    slots: Tensor | None,
 ) -> None:
     batch, rows, channels = x.shape
     taps = weight.shape[1]
@@ -26,7 +33,7 @@ def build_convolution(
         params={"batch": batch, "channels": channels}
         | dict(zip(("sequence_stride", "row_stride", "channel_stride"), x.strides, strict=True)),
         constants={"TAPS": taps, "RUN": run, "SILU": silu},
-        parts=[_chunk(call, state, positions)],
+        parts=[_chunk(call, state, positions, slots)],
         fault="the chunk has too much padding for this driver" if rows > 1 else "",
     )
 
@@ -41,6 +48,7 @@ def build_delta_rule(
     normalize: bool,
     state: Tensor,
     positions: Tensor,
+    slots: Tensor | None,
 ) -> None:
     (_, _, key_heads, size), (_, _, heads, head_size) = k.shape, v.shape
     keys, values, gates = _by_rows(call, q=q, k=k), _by_rows(call, v=v), _by_rows(call, log_decay=log_decay, beta=beta)
@@ -49,14 +57,16 @@ def build_delta_rule(
     has_quads = size % 4 == head_size % 4 == 0 and all(x.is_aligned(4) for x in keys.reads.values())
     is_long = positions.shape[1] >= call.features.tuning.recurrence.fewest_blocked_rows
     if log_decay.rank == 3 and has_quads and is_long and call.features.subgroup_size >= 8:
-        _delta_in_blocks(call, keys, values, gates, state, positions)
+        _delta_in_blocks(call, keys, values, gates, state, positions, slots)
         return
     gates.constants["ONE_DECAY"] = log_decay.rank == 3
     vectors = [*keys.reads.values(), *([] if log_decay.rank == 3 else [gates.reads["log_decay"]])]
-    _scan(call, _DELTA_RULE, [keys, values, gates], vectors, size, state, positions)
+    _scan(call, _DELTA_RULE, [keys, values, gates], vectors, size, state, positions, slots)
 
 
-def _delta_in_blocks(call: Call, keys: Part, values: Part, gates: Part, state: Tensor, positions: Tensor) -> None:
+def _delta_in_blocks(
+    call: Call, keys: Part, values: Part, gates: Part, state: Tensor, positions: Tensor, slots: Tensor | None
+) -> None:
     """blocks_of_tokens.glsl says how."""
     (batch, rows), (_, heads, size, head_size) = positions.shape, state.shape
     features, tuned = call.features, call.features.tuning.recurrence
@@ -73,7 +83,7 @@ def _delta_in_blocks(call: Call, keys: Part, values: Part, gates: Part, state: T
         parts=[shared, keys, gates],
     )
     longest = max(_longest_scan(-(-size // (16 * tokens)) + tokens) // tokens, 1)
-    parts = [shared, keys, values, _chunk(call, state, positions)]
+    parts = [shared, keys, values, _chunk(call, state, positions, slots)]
     for begin in range(0, blocks, longest):
         call.dispatch(
             _DELTA_BLOCKS,
@@ -86,21 +96,34 @@ def _delta_in_blocks(call: Call, keys: Part, values: Part, gates: Part, state: T
 
 
 def build_selective_scan(
-    call: Call, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, state: Tensor, positions: Tensor
+    call: Call,
+    x: Tensor,
+    dt: Tensor,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    d: Tensor,
+    state: Tensor,
+    positions: Tensor,
+    slots: Tensor | None,
 ) -> None:
     (_, _, heads), (_, _, groups, size) = dt.shape, b.shape
     part = _by_rows(call, x=x, dt=dt, b=b, c=c)
     part.reads |= {"a": call.dense(a), "d": call.dense(d)}
     part.constants = {"HEAD_SIZE": x.shape[2] // heads, "SHARING_HEADS": heads // groups, "ONE_DECAY": a.rank == 1}
     vectors = [part.reads[name] for name in ("bc" if a.rank == 1 else "abc")]
-    _scan(call, _SELECTIVE_SCAN, [part], vectors, size, state, positions)
+    _scan(call, _SELECTIVE_SCAN, [part], vectors, size, state, positions, slots)
 
 
-def _chunk(call: Call, state: Tensor, positions: Tensor) -> Part:
-    """The arguments of chunk.glsl."""
+def _chunk(call: Call, state: Tensor, positions: Tensor, slots: Tensor | None) -> Part:
+    """The arguments of chunk.glsl and slots.glsl."""
     rows = positions.shape[1]
     writes = {"y": call.output(), "state": call.updated(state, 1)}
-    return Part({"positions": call.dense(positions)}, writes, {"rows": rows}, {"ONE_STEP": rows == 1})
+    part = Part({"positions": call.dense(positions), "slots": None}, writes, {"rows": rows}, {"ONE_STEP": rows == 1})
+    if slots:
+        part.reads["slots"] = slots = slots if slots.strides[1] == 1 else call.dense(slots)
+        part.constants |= {"SLOTS_STRIDE": slots.strides[0], "SLOT_COUNT": state.shape[0]}
+    return part
 
 
 def _by_rows(call: Call, **tensors: Tensor) -> Part:
@@ -119,15 +142,22 @@ def _longest_scan(quads: int) -> int:
 
 
 def _scan(
-    call: Call, shader: Shader, parts: list[Part], vectors: list[Tensor], size: int, state: Tensor, positions: Tensor
+    call: Call,
+    shader: Shader,
+    parts: list[Part],
+    vectors: list[Tensor],
+    size: int,
+    state: Tensor,
+    positions: Tensor,
+    slots: Tensor | None,
 ) -> None:
     """Dispatches a shader that is built on scan.glsl. `vectors` are what it reads with `load_quad`."""
     (batch, rows), tuned = positions.shape, call.features.tuning.recurrence
-    channels, quads = state.numel // (batch * size), -(-size // 4)
+    channels, quads = math.prod(state.shape[1:]) // size, -(-size // 4)
     lanes = min(tuned.lanes, call.features.subgroup_size, 1 << (quads - 1).bit_length())
     held = -(-quads // lanes)
     is_aligned = size % 4 == 0 and all(vector.is_aligned(4) for vector in vectors)
-    longest, parts = _longest_scan(held), [*parts, _chunk(call, state, positions)]
+    longest, parts = _longest_scan(held), [*parts, _chunk(call, state, positions, slots)]
     for begin in range(0, rows, longest):
         call.dispatch(
             shader,

@@ -97,6 +97,11 @@ class _DeltaRule:
         self._origin = origin_of(state)
         return None if self._origin else state
 
+    def update_recurrent_state(self, state: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self._origin is None:
+            return self._cache.update_recurrent_state(state, *args, **kwargs)
+        return self._origin.buffer.copy_(state)
+
     def apply(
         self,
         query: Tensor,
@@ -108,7 +113,7 @@ class _DeltaRule:
         use_qk_l2norm_in_kernel: bool = False,
         **_: Any,
     ) -> Any:
-        """The mixer stores the new state itself."""
+        """The mixer hands the new state to `update_recurrent_state`."""
         if self._origin is None:
             return NotImplemented
         return delta_rule(query, key, value, g, beta, use_qk_l2norm_in_kernel, *self._origin)

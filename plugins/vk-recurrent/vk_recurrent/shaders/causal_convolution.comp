@@ -5,9 +5,11 @@
 layout(push_constant) uniform Params {
     VK_HEADER;
     uint64_t x; uint64_t weight; uint64_t bias; uint64_t positions; uint64_t state; uint64_t y;
+    uint64_t slots;
     uint batch; uint rows; uint channels; uint sequence_stride; uint row_stride; uint channel_stride;
 };
 #include "chunk.glsl"
+#include "slots.glsl"
 
 CONSTANT int X_TYPE = F32; CONSTANT int WEIGHT_TYPE = F32; CONSTANT int BIAS_TYPE = NONE;
 CONSTANT uint TAPS = 4;
@@ -15,7 +17,7 @@ CONSTANT uint RUN = 1;  // the tokens that a thread takes: at least TAPS, unless
 CONSTANT bool SILU = false;
 
 // x: [batch, rows, channels], any strides. weight: [channels, TAPS]. bias: [channels], or none. y: like x, dense.
-// state: [batch, channels, TAPS], the latest inputs with the newest last. It is updated in place.
+// state: [slots, channels, TAPS], the latest inputs with the newest last. It is updated in place.
 // A thread takes a run of tokens of one channel. Only the first run reads the state, so its thread also writes it.
 void main() {
     uint runs = (rows + RUN - 1u) / RUN, channel = thread_index() % channels;
@@ -24,7 +26,7 @@ void main() {
     uint padding = padding_of(sequence), first = padding + run * RUN;
     if (first >= rows) return;
     uint x_at = sequence * sequence_stride + channel * channel_stride, y_at = sequence * rows * channels + channel;
-    uint state_at = (sequence * channels + channel) * TAPS;
+    uint state_at = (slot_of(sequence, false) * channels + channel) * TAPS, target = (slot_of(sequence, true) * channels + channel) * TAPS;
 
     // The TAPS inputs before the run, and then the run's own.
     float inputs[TAPS + RUN], taps[TAPS];
@@ -54,7 +56,7 @@ void main() {
         if (ONE_STEP) latest = inputs[i + 1u];
         else if (i + tokens >= TAPS) latest = load_float(x, X_TYPE, x_at + (rows + i - TAPS) * row_stride);
         else if (!is_fresh) latest = load_state(state_at + i + tokens);
-        store_state(state_at + i, latest);
+        store_state(target + i, latest);
     }
     if (ONE_STEP) return;
     for (uint row = 0u; row < padding; row++) store_float(y, Y_TYPE, y_at + row * channels, first_result);

@@ -3,9 +3,11 @@
 
 layout(push_constant) uniform Params {
     VK_HEADER; uint64_t q; uint64_t k; uint64_t v; uint64_t terms; uint64_t positions; uint64_t state; uint64_t y;
+    uint64_t slots;
     uint q_stride; uint k_stride; uint v_stride; uint batch; uint rows; uint heads; uint begin; uint end;
 };
 #include "blocks_of_tokens.glsl"
+#include "slots.glsl"
 
 CONSTANT int V_TYPE = F32;
 CONSTANT uint HEAD_SIZE = 4;  // the channels of a head: a multiple of four
@@ -30,14 +32,14 @@ vec4 swapped(vec4 x) {
     return (own_channel & 2u) == 0u ? x : x.zwxy;
 }
 
-uint state_at(uint j, uint element) {
-    return (((sequence * heads + head) * SIZE + 4u * quad_of(j) + element) * HEAD_SIZE + channel % HEAD_SIZE) / 4u;
+uint state_at(uint slot, uint j, uint element) {
+    return (((slot * heads + head) * SIZE + 4u * quad_of(j) + element) * HEAD_SIZE + channel % HEAD_SIZE) / 4u;
 }
 void restore_quad(uint j, bool is_fresh) {
-    [[unroll]] for (uint i = 0u; i < 4u; i++) held[j][i] = is_inside(j) && !is_fresh ? swapped(load_float4(state, F32, state_at(j, i))) : vec4(0.0);
+    [[unroll]] for (uint i = 0u; i < 4u; i++) held[j][i] = is_inside(j) && !is_fresh ? swapped(load_float4(state, F32, state_at(slot_of(sequence, begin > 0u), j, i))) : vec4(0.0);
 }
 void save_quad(uint j) {
-    [[unroll]] for (uint i = 0u; i < 4u; i++) if (is_inside(j)) store_float4(state, F32, state_at(j, i), swapped(held[j][i]));
+    [[unroll]] for (uint i = 0u; i < 4u; i++) if (is_inside(j)) store_float4(state, F32, state_at(slot_of(sequence, true), j, i), swapped(held[j][i]));
 }
 
 void fetch_token(uint block, uint i) {

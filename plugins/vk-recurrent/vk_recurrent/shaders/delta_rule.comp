@@ -4,6 +4,7 @@
 layout(push_constant) uniform Params {
     VK_HEADER;
     uint64_t q; uint64_t k; uint64_t v; uint64_t log_decay; uint64_t beta; uint64_t positions; uint64_t state; uint64_t y;
+    uint64_t slots;
     uint q_stride; uint k_stride; uint v_stride; uint log_decay_stride; uint beta_stride;
     uint rows; uint begin; uint end; uint channels;
 };
@@ -65,8 +66,8 @@ float advance() {
 
 // Every input is a matrix with one row for each row of each sequence, and a stride between its rows.
 // q, k: SIZE for each SHARING_HEADS heads. v, y: channels, HEAD_SIZE for each head. beta: one for each head.
-// log_decay: one for each head, or SIZE. state: [batch, heads, SIZE, HEAD_SIZE], updated in place.
+// log_decay: one for each head, or SIZE. state: [slots, heads, SIZE, HEAD_SIZE], updated in place.
 void main() {
     find_place();
-    scan((sequence * channels + head * HEAD_SIZE) * SIZE + channel % HEAD_SIZE, HEAD_SIZE);
+    scan(head * HEAD_SIZE * SIZE + channel % HEAD_SIZE, HEAD_SIZE);
 }

@@ -2,6 +2,7 @@
 // QUADS groups of four elements. Include this file after the push constants, which must have `channels`.
 #include "chunk.glsl"
 #include "readonly.glsl"
+#include "slots.glsl"
 
 CONSTANT uint SIZE = 4; CONSTANT uint LANES = 1; CONSTANT uint QUADS = 1;
 CONSTANT bool ALIGNED = false;  // every vector that `load_quad` reads starts and ends at a multiple of four

@@ -4,6 +4,7 @@
 layout(push_constant) uniform Params {
     VK_HEADER;
     uint64_t x; uint64_t dt; uint64_t a; uint64_t b; uint64_t c; uint64_t d; uint64_t positions; uint64_t state; uint64_t y;
+    uint64_t slots;
     uint x_stride; uint dt_stride; uint b_stride; uint c_stride;
     uint rows; uint begin; uint end; uint channels;
 };
@@ -49,7 +50,7 @@ float advance() {
 
 // x, dt, b and c are matrices with one row for each row of each sequence, and a stride between their rows.
 // x, y: channels, HEAD_SIZE for each head. dt: one for each head. b, c: SIZE for each SHARING_HEADS heads.
-// a: [heads], or [heads, SIZE]. d: [heads]. state: [batch, channels, SIZE], updated in place.
+// a: [heads], or [heads, SIZE]. d: [heads]. state: [slots, channels, SIZE], updated in place.
 void main() {
     find_place();
     skip = load_float(d, D_TYPE, head);
@@ -57,5 +58,5 @@ void main() {
     if (!ONE_DECAY) {
         FOR_EACH_QUAD(i) rates[i] = load_quad(a, A_TYPE, head * SIZE, i);
     }
-    scan((sequence * channels + channel) * SIZE, 1u);
+    scan(channel * SIZE, 1u);
 }

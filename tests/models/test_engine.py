@@ -1,0 +1,60 @@
+"""One model of each mechanism in vk-llm's engine, with several sequences at once."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+from vk_llm import export
+from vk_llm.abilities import Abilities
+from vk_llm.engine.layout import Layout
+from vk_llm.engine_export import compile_engine
+from vk_llm.states import READS_STATE
+
+SCRIPTS = Path(__file__).parents[2] / "scripts"
+largest_error = runpy.run_path(str(SCRIPTS / "engine_check.py"))["largest_error"]
+MODELS = runpy.run_path(str(SCRIPTS / "shrunken_models.py"))
+CONTEXT = 62
+
+
+def compile_and_check(model, tolerance=1e-4, **options):
+    program = compile_engine(
+        model, context=CONTEXT, max_context=MODELS["POSITIONS"], chunk=16, fallback=False, **options
+    )
+    assert largest_error(program, model, CONTEXT, MODELS["VOCABULARY"]) < tolerance
+    return program
+
+
+def gathers_from_pools(program):
+    sources = [node.source for node in program.graph.find("aten.index.Tensor")]
+    return [source for source in sources if source.rank > 2 and not isinstance(source.shape[0], int) and source.mutable]
+
+
+@pytest.mark.parametrize(("kind", "precision"), [("gemma3_text", "fp16"), ("gpt_oss", "fp32"), ("qwen3_moe", "fp32")])
+def test_attention_reads_its_pages_where_they_lie(kind, precision):
+    model = MODELS["shrunken"](kind)
+    program = compile_and_check(model, 1e-2 if precision == "fp16" else 1e-4, precision=precision)
+    assert program.report.ops["vk.paged_attention"] == model.config.num_hidden_layers
+    assert "vk.rope" not in program.report.ops
+
+
+@pytest.mark.skipif(not READS_STATE, reason="this Transformers is too old for models with state")
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "falcon_h1", "mamba"])
+def test_each_sequence_has_a_state_of_its_own(kind):
+    program = compile_and_check(MODELS["shrunken"](kind))
+    assert Layout.read(program.metadata).state_bytes and not gathers_from_pools(program)
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v3", "bloom"])
+def test_latent_attention_and_alibi_run_in_batches(kind):
+    assert Layout.read(compile_and_check(MODELS["shrunken"](kind)).metadata).page_size
+
+
+def test_a_model_that_allows_no_batch_takes_its_requests_in_turn():
+    assert not Layout.read(compile_and_check(MODELS["shrunken"]("opt")).metadata).page_size
+
+
+def test_one_sequence_keeps_long_windows_in_rings(monkeypatch):
+    monkeypatch.setattr(export, "_LONGEST_WITHOUT_RINGS", 0)
+    model = MODELS["shrunken"]("gemma3_text")
+    assert Abilities.read(compile_and_check(model, is_for_one=True).metadata).overwritten
+    assert Layout.read(compile_and_check(model).metadata).page_size
