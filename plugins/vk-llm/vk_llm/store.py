@@ -42,7 +42,9 @@ def load(recipe: Recipe, entry: Entry, device: int | str | None, cache_tokens: i
 def _load(entry: Entry, parallel: int, cache_tokens: int | None, device: int | str | None) -> Engine:
     with console.progress("Loading") as advance:
         engine = load_engine(entry.path, entry.metadata, entry.context, parallel, cache_tokens, device, advance)
-    if engine.runner.slots < parallel:
+    if (slots := engine.runner.slots) < parallel and engine.runner.layout.page_size:
+        console.note(f"The device has room for the state of only {slots} sequences at a time.")
+    elif slots < parallel:
         console.note("This model's code does not allow batches, so it writes one reply at a time.")
     return engine
 

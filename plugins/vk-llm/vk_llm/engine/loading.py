@@ -15,7 +15,8 @@ from vk_llm.engine.runner import Runner
 from vk_llm.history import History
 from vkcore import VkcoreError
 
-_CACHE_SHARE = 1 / 3  # of the memory that the weights leave, unless one sequence needs more
+# Pages, and states, each take at most this share of the memory that the weights leave, unless one sequence needs more.
+_SHARE = 0.4
 _FEWEST_SNAPSHOTS = 2
 
 
@@ -36,8 +37,10 @@ def load_engine(
         sizes = {CONTEXT_SIZE: context} if abilities.min_context < abilities.max_context else {}
     else:
         weight_bytes = program.stat().st_size if isinstance(program, Path) and program.is_file() else 0
-        pages = 1 + _page_count(layout, context, parallel, cache_tokens, device, weight_bytes)
-        states = 1 + parallel + max(_FEWEST_SNAPSHOTS, parallel // 2)
+        room = int(_SHARE * (vkcore.device_memory(device)[1] - weight_bytes))
+        while parallel > 1 and _state_count(parallel) * layout.state_bytes > room:
+            parallel -= 1
+        pages, states = 1 + _page_count(layout, context, parallel, cache_tokens, room), _state_count(parallel)
         sizes = {SLOT_COUNT: parallel}
         sizes |= {PAGE_COUNT: pages} if layout.page_bytes else {}
         sizes |= {STATE_COUNT: states} if layout.state_bytes else {}
@@ -52,13 +55,15 @@ def load_engine(
     return Engine(Runner(model, context, parallel), memory)
 
 
-def _page_count(
-    layout: Layout, context: int, parallel: int, cache_tokens: int | None, device: int | str | None, weight_bytes: int
-) -> int:
+def _state_count(parallel: int) -> int:
+    """A slot for padding, one for each sequence, and some for snapshots."""
+    return 1 + parallel + max(_FEWEST_SNAPSHOTS, parallel // 2)
+
+
+def _page_count(layout: Layout, context: int, parallel: int, cache_tokens: int | None, room: int) -> int:
     one = -(-context // layout.page_size)
     if cache_tokens is None:
-        room = _CACHE_SHARE * (vkcore.device_memory(device)[1] - weight_bytes)
-        return max(one, min(one * parallel, int(room / max(layout.page_bytes, 1))))
+        return max(one, min(one * parallel, room // max(layout.page_bytes, 1)))
     if cache_tokens < context:
         raise VkcoreError(
             f"A cache of {cache_tokens} tokens cannot hold one context of {context}. Enlarge it, or lower that."
