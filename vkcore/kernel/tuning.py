@@ -1,7 +1,7 @@
 """Every number that was chosen to suit a device, with the reason for it.
 
 A kernel reads the fields of `Tuning` through `call.features.tuning`, so each device can be given its own. Today all
-GPUs get the defaults, which were measured on NVIDIA's H100 and H200, except those of `Grouped` and `Recurrence`.
+GPUs get the defaults, which were measured on NVIDIA's H100 and H200.
 The groups are kinds of work, and any plugin's kernel that does such work may use them.
 
 The constants before the classes cannot differ between devices, because they are needed before a device is known or
@@ -129,6 +129,12 @@ class Matvec:
     most_rows: int = 4
     workgroup: int = 128  # Subgroups work alone here, so a small workgroup spreads them evenly.
     loads_in_flight: int = 4  # A lane issues this many loads for each row of the matrix before it waits for one.
+    # A matrix with few and long rows, such as a router, would leave most of the device idle. With at most this many
+    # pairs of rows for each compute unit, a whole workgroup shares each pair.
+    narrow_pairs_per_unit: int = 2
+    least_narrow_depth: int = 1024
+    narrow_workgroup: int = 512
+    narrow_loads_in_flight: int = 1
 
 
 @dataclass(frozen=True)
@@ -192,17 +198,24 @@ class FewRows:
 
 @dataclass(frozen=True)
 class Grouped:
-    """Products in which each row chooses one of many matrices. These numbers are estimates, and were not fitted."""
+    """Products in which each row chooses one of many matrices."""
 
     # With at most this many rows for each matrix, each row reads its matrix itself. More are sorted into tiles.
-    most_ungrouped_pairs: int = 2
+    most_ungrouped_pairs: float = 1
+    most_ungrouped_plain_pairs: float = 2  # The same if the tiles cannot use matrix units. This one is an estimate.
+    most_sorting_workgroup: int = 1024  # Each workgroup of the sort reads every row's choice, so many threads help.
     fewest_lanes: int = 8  # Without tiles, at least this many lanes share a result, so that their loads merge.
     workgroups: tuple[int, ...] = (512, 256)  # The one that fills the compute units most evenly is used.
     bits_in_flight: int = 16  # A lane loads as many blocks at once as have this many bits for each weight in all.
     # The first tile is used whose rows are this many times the mean for a matrix, so that few need a second tile.
     tile_margin: float = 1.5
-    shapes: tuple[TileShape, ...] = (TileShape(32, 64, 64, 2, 2), TileShape(64, 64, 64, 2, 2))
-    direct_shapes: tuple[TileShape, ...] = (TileShape(32, 128, 128, 1, 4), TileShape(64, 128, 128, 1, 4))
+    shapes: tuple[TileShape, ...] = (TileShape(32, 64, 64, 2, 2), TileShape(64, 64, 64, 2, 2))  # These are estimates.
+    direct_shapes: tuple[TileShape, ...] = (
+        TileShape(16, 128, 128, 1, 4),
+        TileShape(32, 128, 128, 1, 4),
+        TileShape(48, 256, 128, 1, 8),
+        TileShape(64, 128, 128, 1, 4),
+    )
 
 
 @dataclass(frozen=True)
@@ -301,12 +314,16 @@ class Rows:
 
 @dataclass(frozen=True)
 class Recurrence:
-    """Kernels that carry a state from token to token. These numbers were reasoned for an H100, and not measured."""
+    """Kernels that carry a state from token to token."""
 
     workgroup: int = 128
     # This many lanes share a channel's state. More lanes give more subgroups, and more shuffles for each token.
-    lanes: int = 8
-    fewest_blocked_rows: int = 16  # From this many rows on, the delta rule takes blocks of tokens, in two dispatches.
+    selective_lanes: int = 16
+    delta_lanes: int = 8
+    # One step is bound by moving the state, and the delta rule's loads merge only across channels.
+    delta_step_lanes: int = 4
+    most_held_quads: int = 8  # There are more lanes if each would otherwise hold more fours of elements than this.
+    fewest_blocked_rows: int = 28  # From this many rows on, the delta rule takes blocks of tokens, in two dispatches.
     terms_workgroup: int = 128  # The first of those has a workgroup of this size for each block.
     convolved_rows: int = 8  # In a causal convolution of a prompt, a thread takes this many rows of one channel.
 
@@ -329,6 +346,6 @@ class Tuning:
 
 # A software driver takes many seconds to compile a large tile, and gains little from it.
 SOFTWARE = Tuning(
-    grouped=Grouped(shapes=Grouped().shapes[:1], direct_shapes=Grouped().direct_shapes[:1]),
+    grouped=Grouped(shapes=Grouped().shapes[:1], direct_shapes=Grouped().direct_shapes[:1], most_sorting_workgroup=256),
     tiles=Tiles(shapes=Tiles().shapes[-2:]),
 )

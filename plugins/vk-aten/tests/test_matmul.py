@@ -99,9 +99,10 @@ def test_integers_are_exact():
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("paired", [False, True])
-def test_norm_and_epilogue_at_any_row_count(precision, paired):
-    layer, scale, shift = torch.nn.Linear(40, 22), torch.randn(40), torch.randn(11 if paired else 22)
+@pytest.mark.parametrize(("paired", "depth"), [(False, 40), (True, 40), (True, 2052)])
+def test_norm_and_epilogue_at_any_row_count(precision, paired, depth):
+    """With few and long rows in the weight, a whole workgroup shares each pair."""
+    layer, scale, shift = torch.nn.Linear(depth, 22), torch.randn(depth), torch.randn(11 if paired else 22)
 
     def fuse(graph, context):
         (node,) = graph.find("aten.linear.default")
@@ -112,15 +113,15 @@ def test_norm_and_epilogue_at_any_row_count(precision, paired):
         return 1
 
     def reference(x):
-        y = layer(F.rms_norm(x, [40], scale, 1e-5))
+        y = layer(F.rms_norm(x, [depth], scale, 1e-5))
         return (y[:, ::2].tanh() * y[:, 1::2] if paired else y.tanh() * 2) + shift
 
     hooks = SimpleNamespace(vk_pass=hookimpl(lambda: [Pass("fuse", fuse, phase="fuse")]))
     with isolated_registry("vk-aten", extra={"fuser": hooks}):
         assert_matches_elementwise(
             layer,
-            [torch.randn(70, 40)],
-            more_args=[[torch.randn(rows, 40)] for rows in (1, 4)],
+            [torch.randn(70, depth)],
+            more_args=[[torch.randn(rows, depth)] for rows in (1, 4)],
             dynamic_shapes=[{0: Dim("rows", max=70)}],
             reference=reference,
             precision=precision,

@@ -65,13 +65,17 @@ def _bias(call: Call, bias: Tensor | None, beta: float, alpha: float) -> Part:
 def _multiply_vectors(call: Call, a: Tensor, b: Tensor, parts: list[Part]) -> None:
     (batch, rows, depth), cols = a.shape, b.shape[1]
     scale, eps = call.norm or (None, 0.0)
+    features, tuned, pairs = call.features, call.features.tuning.matvec, batch * -(-cols // 2)
+    is_narrow = pairs <= tuned.narrow_pairs_per_unit * features.compute_units and depth >= tuned.least_narrow_depth
+    workgroup = min(tuned.narrow_workgroup, features.max_workgroup) if is_narrow else tuned.workgroup
+    ahead = tuned.narrow_loads_in_flight if is_narrow else tuned.loads_in_flight
     call.dispatch(
         VECTOR,
-        threads=batch * -(-cols // 2) * call.features.subgroup_size,
-        workgroup=call.features.tuning.matvec.workgroup,
+        threads=pairs * (workgroup if is_narrow else features.subgroup_size),
+        workgroup=workgroup,
         reads={"scale": scale and call.dense(scale.broadcast_to((depth,)))},
         params={"batches": batch, "cols": cols, "depth": depth, "eps": float(eps)},
-        constants={"ROWS": rows, "NORM": bool(call.norm), "AHEAD": call.features.tuning.matvec.loads_in_flight},
+        constants={"ROWS": rows, "NORM": bool(call.norm), "AHEAD": ahead, "NARROW": is_narrow},
         parts=[*parts, _operands(a, b, vector=4)],
     )
 

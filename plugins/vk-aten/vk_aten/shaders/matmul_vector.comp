@@ -14,25 +14,28 @@ CONSTANT int SCALE_TYPE = NONE;
 #include "matmul_operands.glsl"
 
 CONSTANT uint AHEAD = 4;  // A lane issues this many loads for each column before it waits for one.
+CONSTANT bool NARROW = false;  // There are too few columns to fill the device, so a whole workgroup shares each pair.
+const uint SUBGROUPS = WORKGROUP / SUBGROUP, LANES = NARROW ? WORKGROUP : SUBGROUP;
+shared vec3 partial_sums[NARROW ? SUBGROUPS * ROWS : 1u];
 
 // y = epilogue(ALPHA * a @ b.T + BETA * bias), for a: [batch, ROWS, depth] with few ROWS, and b: [batch, cols, depth].
 // With NORM, a is first RMS-normalised and multiplied by scale: dense [depth], or none.
-// A subgroup sums two neighbouring columns.
+// LANES threads sum two neighbouring columns.
 void main() {
-    uint pairs = (cols + 1u) / 2u, item = group_index() * (WORKGROUP / SUBGROUP) + gl_SubgroupID;
-    uint batch = item / pairs, col = item % pairs * 2u, lane = gl_SubgroupInvocationID;
+    uint pairs = (cols + 1u) / 2u, item = NARROW ? group_index() : group_index() * SUBGROUPS + gl_SubgroupID;
+    uint batch = item / pairs, col = item % pairs * 2u, lane = NARROW ? local_index() : gl_SubgroupInvocationID;
     if (batch >= batches) return;
     vec3 sums[ROWS];  // The sums of the two columns, and the sum of the squares of a.
     [[unroll]] for (uint row = 0u; row < ROWS; row++) sums[row] = vec3(0.0);
-    for (uint start = 4u * lane; start < depth; start += 4u * SUBGROUP * AHEAD) {
+    for (uint start = 4u * lane; start < depth; start += 4u * LANES * AHEAD) {
         vec4 even[AHEAD], odd[AHEAD];
         [[unroll]] for (uint i = 0u; i < AHEAD; i++) {
-            uint k = min(start + 4u * SUBGROUP * i, (depth - 1u) & ~3u);
+            uint k = min(start + 4u * LANES * i, (depth - 1u) & ~3u);
             even[i] = load_b(batch, col, k);
             odd[i] = load_b(batch, min(col + 1u, cols - 1u), k);
         }
         [[unroll]] for (uint i = 0u; i < AHEAD; i++) {
-            uint k = start + 4u * SUBGROUP * i;
+            uint k = start + 4u * LANES * i;
             if (k >= depth) continue;
             vec4 factor = SCALE_TYPE == NONE ? vec4(1.0) : load_line(scale, SCALE_TYPE, A_VECTORS, 0u, 1u, k);
             [[unroll]] for (uint row = 0u; row < ROWS; row++) {
@@ -45,8 +48,11 @@ void main() {
     [[unroll]] for (uint row = 0u; row < ROWS; row++) {
         vec3 total = subgroupAdd(sums[row]);
         if (lane == row) own = total;
+        if (NARROW && subgroupElect()) partial_sums[gl_SubgroupID * ROWS + row] = total;
     }
+    if (NARROW) barrier();
     if (lane >= ROWS) return;
+    if (NARROW) for (uint i = 1u; i < SUBGROUPS; i++) own += partial_sums[i * ROWS + lane];
     if (NORM) own.xy *= safe_rsqrt(own.z / float(depth) + eps);
     uint row = batch * ROWS + lane;
     vec2 results = vec2(with_bias(own.x, row, col), with_bias(own.y, row, col + 1u));
