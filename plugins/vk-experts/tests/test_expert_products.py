@@ -119,6 +119,7 @@ def test_each_kind_of_weight(packing, precision):
 
 
 def test_tiles_that_unpack_in_registers(monkeypatch, shaders):
+    """On a GPU these counts of tokens reach each shape of tile, and both sizes of the sort."""
     visible, seen = PhysicalDevice.visible_features, []
 
     def always_direct(device):
@@ -126,7 +127,7 @@ def test_tiles_that_unpack_in_registers(monkeypatch, shaders):
         return dataclasses.replace(features, tuning=dataclasses.replace(features.tuning, always_direct=True))
 
     monkeypatch.setattr(PhysicalDevice, "visible_features", always_direct)
-    check(Experts("all", packing={"bits": 5, "offsets": True}), tokens=(4, 67), precision="fp16")
+    check(Experts("all", packing={"bits": 5, "offsets": True}), tokens=(4, 30, 50, 67, 345), precision="fp16")
     if seen and (seen[-1].known_layout or seen[-1].matrix_size == seen[-1].subgroup_size == 8):
         assert "grouped_direct" in shaders
 

@@ -39,6 +39,7 @@ def vk_op_impl() -> Iterator[OpImpl | OpSchema]:
             half_args=half_args,
             takes_epilogue=True,
             projects=True,
+            bound=ops.linear_bound,
             scales_rows=True,
         )
     yield OpSchema(ops.ROW_GROUPS, ("ends", "rows"))

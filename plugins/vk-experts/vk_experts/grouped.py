@@ -9,6 +9,7 @@ GROUP, SUM_SHARES = Shader(__file__, "group"), Shader(__file__, "sum_shares")
 PLAIN, PLAIN_FLOAT, MATRIX, MATRIX_FLOAT, DIRECT = (
     Shader(__file__, f"grouped_{name}") for name in ("plain", "plain_float", "matrix", "matrix_float", "direct")
 )
+_SORTING_WORKGROUP = 256  # Every device allows this size.
 _HEADER_WORDS = 2  # A tile's number of pairs, and its expert.
 
 
@@ -21,6 +22,7 @@ def multiply_groups(call: Call, product: Product, weight: list[Part]) -> None:
     call.dispatch(
         GROUP,
         groups=product.experts,
+        workgroup=_sorting_workgroup(call, product.pairs),
         reads={"chosen": call.dense(product.chosen)},
         writes={"tiles": tiles},
         params={"pairs": product.pairs, "tile_count": count},
@@ -55,13 +57,21 @@ def multiply_groups(call: Call, product: Product, weight: list[Part]) -> None:
         )
 
 
+def _sorting_workgroup(call: Call, pairs: int) -> int:
+    """There are only two sizes, so that prompts of all lengths need few pipelines."""
+    most = min(call.features.tuning.grouped.most_sorting_workgroup, call.features.max_workgroup)
+    return most if pairs >= most else _SORTING_WORKGROUP
+
+
+def uses_matrix_units(call: Call, product: Product) -> bool:
+    has_halves = call.exceeds_half or call.may_halve(product.x, 0)
+    return bool(call.features.matrix_size and has_halves and (product.scales or product.weight.dtype == "float16"))
+
+
 def _choose_kernel(call: Call, product: Product) -> tuple[Shader, tuning.Tiles | None]:
     """The shader, and the one tile that it is to use if it runs on matrix units."""
     features, tuned = call.features, call.features.tuning.grouped
-    has_halves = call.exceeds_half or call.may_halve(product.x, 0)
-    if not product.scales:
-        has_halves = has_halves and product.weight.dtype == "float16"
-    if not (features.matrix_size and has_halves):
+    if not uses_matrix_units(call, product):
         return PLAIN if product.scales else PLAIN_FLOAT, None
     if product.scales and features.takes_direct_tiles:
         shader, kind, shapes = DIRECT, features.tuning.direct_tiles, tuned.direct_shapes

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vk_experts.grouped import multiply_groups
+from vk_experts.grouped import multiply_groups, uses_matrix_units
 from vk_experts.matvec import multiply_pairs
 from vk_experts.ops import BLOCK, Product
 from vkcore.plugin import Call, Part, Shader, Tensor, WeightFormat, packed_part, tuning
@@ -15,7 +15,9 @@ def build_linear(call: Call, *args: Any) -> None:
     if not product.pairs:
         call.output()
         return
-    is_few = product.pairs <= call.features.tuning.grouped.most_ungrouped_pairs * product.experts
+    tuned = call.features.tuning.grouped
+    each = tuned.most_ungrouped_pairs if uses_matrix_units(call, product) else tuned.most_ungrouped_plain_pairs
+    is_few = product.pairs <= max(each * product.experts, product.fan, product.summed)  # One token is always few.
     is_short = product.summed * product.depth <= tuning.LONGEST_PACKED_DOT_PRODUCT
     (multiply_pairs if is_few and is_short else multiply_groups)(call, product, _weight_parts(call, product))
 

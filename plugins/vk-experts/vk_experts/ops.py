@@ -7,9 +7,10 @@ The result has a row for each pair. With `shares`, which has a factor for each p
 `summed` pairs. With `halves`, its columns alternate between the two halves of an expert's rows, for a paired epilogue.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from vkcore.plugin import FLOATS, Node, Tensor, WeightFormat
+from vkcore.plugin import FLOATS, Bound, Node, PackedWeight, Tensor, WeightFormat
 
 LINEAR, PACKED_LINEAR, ROW_GROUPS = "vk.expert_linear", "vk.expert_linear/packed", "vk.row_groups"
 LINEAR_ARGUMENTS = ("input", "chosen", "weight", "bias", "shares", "experts", "summed", "halves")
@@ -71,6 +72,16 @@ def linear_shape(*args: Any) -> tuple[int, ...]:
     if (shares.numel != product.pairs or product.pairs % summed) if shares else summed != 1:
         raise ValueError("the shares do not fit the choices")
     return (product.pairs // summed, product.cols) if shares else (*chosen.shape, product.cols)
+
+
+def linear_bound(node: Node, bound: Callable[[Any], Bound]) -> Bound:
+    """A product with all the experts' rows bounds that with any one's. Nothing is known of a sum with shares."""
+    weight, scales, table = node["weight"], node.named.get("scales"), node.named.get("table")
+    if node["shares"] or not all(value is None or value.is_constant for value in (weight, scales, table)):
+        return Bound()
+    if scales:
+        weight = PackedWeight(WeightFormat.parse(node["format"]), weight.data, scales.data, table and table.data)
+    return bound(node["input"]).projected(weight) + bound(node["bias"])
 
 
 def accepts_linear(node: Node) -> str | None:

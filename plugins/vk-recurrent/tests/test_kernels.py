@@ -14,6 +14,7 @@ from vkcore.testing import assert_matches_eager, assert_same, module_of
 # The start and the padding of each sequence's chunk, by the chunk's rows.
 CHUNKS = {
     21: [(0, 0), (7, 0), (0, 5), (3, 19)],
+    37: [(0, 0), (7, 8), (0, 13), (3, 36)],  # enough for the delta rule to take blocks of tokens
     1: [(0, 0), (9, 0), (1, 0), (2**40, 0)],
     2: [(0, 0), (1, 1), (0, 1), (4, 0)],
 }
@@ -104,7 +105,17 @@ def test_steps_and_prompts_match_pytorch(name):
 def test_a_scan_that_takes_several_dispatches(case, monkeypatch):
     monkeypatch.setattr(tuning, "LONGEST_LOOP", 80)
     run, inputs = case()
-    assert_matches_eager(run, inputs(positions_of(21, [*CHUNKS[21], (0, 8), (0, 7), (0, 20)])))
+    assert_matches_eager(run, inputs(positions_of(37, [*CHUNKS[37], (0, 8), (0, 7), (0, 20)])))
+
+
+def test_blocks_of_tokens_forget_at_once_and_see_no_later_token():
+    run, inputs = delta_case(1, 2, 8, 4)
+    x, log_decay, *rest = args = inputs(positions_of(37, [(5, 0)]))
+    log_decay[0, 10], log_decay[0, 19, 0], x[0, 31] = -torch.inf, -200, torch.nan
+    with vkcore.load(vkcore.compile(module_of(run), args, fallback=False)) as model:
+        assert_same(model(*args)[0][:, :31], run(x, log_decay, *rest)[0][:, :31])
+        shaders = {step.shader for step in profile(model, args, {}, 1)}
+        assert "delta_blocks" in shaders or model._session.device.physical.features.subgroup_size < 8
 
 
 @pytest.mark.parametrize("case", [*ONE_OF_EACH, lambda: delta_case(1, 1, 4, 4)])

@@ -55,13 +55,14 @@ def build_delta_rule(
     keys.constants, values.constants = {"SHARING_HEADS": heads // key_heads}, {"HEAD_SIZE": head_size}
     gates.constants = {"NORMALIZE": normalize}
     has_quads = size % 4 == head_size % 4 == 0 and all(x.is_aligned(4) for x in keys.reads.values())
-    is_long = positions.shape[1] >= call.features.tuning.recurrence.fewest_blocked_rows
-    if log_decay.rank == 3 and has_quads and is_long and call.features.subgroup_size >= 8:
+    rows, tuned = positions.shape[1], call.features.tuning.recurrence
+    if log_decay.rank == 3 and has_quads and rows >= tuned.fewest_blocked_rows and call.features.subgroup_size >= 8:
         _delta_in_blocks(call, keys, values, gates, state, positions, slots)
         return
     gates.constants["ONE_DECAY"] = log_decay.rank == 3
     vectors = [*keys.reads.values(), *([] if log_decay.rank == 3 else [gates.reads["log_decay"]])]
-    _scan(call, _DELTA_RULE, [keys, values, gates], vectors, size, state, positions, slots)
+    lanes = tuned.delta_step_lanes if rows == 1 else tuned.delta_lanes
+    _scan(call, _DELTA_RULE, [keys, values, gates], vectors, size, lanes, state, positions, slots)
 
 
 def _delta_in_blocks(
@@ -112,7 +113,8 @@ def build_selective_scan(
     part.reads |= {"a": call.dense(a), "d": call.dense(d)}
     part.constants = {"HEAD_SIZE": x.shape[2] // heads, "SHARING_HEADS": heads // groups, "ONE_DECAY": a.rank == 1}
     vectors = [part.reads[name] for name in ("bc" if a.rank == 1 else "abc")]
-    _scan(call, _SELECTIVE_SCAN, [part], vectors, size, state, positions, slots)
+    lanes = call.features.tuning.recurrence.selective_lanes
+    _scan(call, _SELECTIVE_SCAN, [part], vectors, size, lanes, state, positions, slots)
 
 
 def _chunk(call: Call, state: Tensor, positions: Tensor, slots: Tensor | None) -> Part:
@@ -147,6 +149,7 @@ def _scan(
     parts: list[Part],
     vectors: list[Tensor],
     size: int,
+    lanes: int,
     state: Tensor,
     positions: Tensor,
     slots: Tensor | None,
@@ -154,7 +157,8 @@ def _scan(
     """Dispatches a shader that is built on scan.glsl. `vectors` are what it reads with `load_quad`."""
     (batch, rows), tuned = positions.shape, call.features.tuning.recurrence
     channels, quads = math.prod(state.shape[1:]) // size, -(-size // 4)
-    lanes = min(tuned.lanes, call.features.subgroup_size, 1 << (quads - 1).bit_length())
+    lanes = max(lanes, 1 << ((quads - 1) // tuned.most_held_quads).bit_length())
+    lanes = min(lanes, call.features.subgroup_size, 1 << (quads - 1).bit_length())
     held = -(-quads // lanes)
     is_aligned = size % 4 == 0 and all(vector.is_aligned(4) for vector in vectors)
     longest, parts = _longest_scan(held), [*parts, _chunk(call, state, positions, slots)]
