@@ -50,6 +50,10 @@ POSITIONS, EPS = 65536, 1e-5
 # Every matrix is made of rows picked from a pool of this many, so that even the largest shape is quick to make.
 POOL_ROWS = 1021
 SPREAD = 0.5  # of a projection's results, for inputs with a spread of 1
+# Factors for some parameters of a mixture. Random attention makes all tokens alike, and deep layers would then use only
+# a quarter of their experts, so the layers are made quiet beside the embedding. Rounding swaps a token's last expert
+# for the next best in about one layer of a hundred, so the routers are made sharp, which gives that one little weight.
+_MIXTURE_FACTORS = {"input_layernorm.weight": 0.007, "post_attention_layernorm.weight": 0.15, "mlp.gate.weight": 40}
 
 
 def generator(name: str) -> np.random.Generator:
@@ -71,20 +75,23 @@ def is_float(name: str, weight: Any) -> bool:
     return weight.ndim == 1 or name.endswith((".mlp.gate.weight", ".conv1d.weight"))
 
 
-def stored_floats(name: str, size: tuple[int, ...]) -> np.ndarray:
+def stored_floats(shape: Shape, name: str, size: tuple[int, ...]) -> np.ndarray:
     """Such a parameter, as a GGUF file holds it."""
     if len(size) > 1:
-        return generator(name).standard_normal((size[0], size[-1]), np.float32) * np.float32(size[-1] ** -0.5)
-    if name.endswith(".A_log"):  # Some heads remember hundreds of tokens.
-        return -np.exp(generator(name).uniform(-6, 0, size[0])).astype(np.float32)
-    return generator(name).uniform(0.75, 1.25, size[0]).astype(np.float32)
+        values = generator(name).standard_normal((size[0], size[-1])) * size[-1] ** -0.5
+    elif name.endswith(".A_log"):  # Some heads remember hundreds of tokens.
+        values = -np.exp(generator(name).uniform(-6, 0, size[0]))
+    else:
+        values = generator(name).uniform(0.75, 1.25, size[0])
+    factor = _MIXTURE_FACTORS.get(name.split(".", 3)[-1], 1) if shape.experts else 1
+    return (values * factor).astype(np.float32)
 
 
 def float_parameter(shape: Shape, name: str, size: tuple[int, ...]) -> Any:
     """The same as the model holds it. The norms of Gemma and Qwen 3.5 add 1 to theirs."""
     import torch
 
-    values = stored_floats(name, size).reshape(tuple(size))
+    values = stored_floats(shape, name, size).reshape(tuple(size))
     is_shifted = shape.model_type.startswith(("gemma", "qwen3_5")) and "norm" in name and "linear_attn" not in name
     return torch.from_numpy(np.log(-values) if name.endswith(".A_log") else values - is_shifted)
 

@@ -1,5 +1,6 @@
 """Writes a shape as a GGUF file with random weights, for vkcore and llama.cpp to run alike. Needs `gguf`."""
 
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -61,12 +62,25 @@ def widened_pool(stored: str, cols: int) -> np.ndarray:
     return gguf.quants.dequantize(stored_pool(stored, cols), gguf.GGMLQuantizationType[stored])
 
 
-def _add_experts(out: gguf.GGUFWriter, name: str, shape: tuple[int, ...], stored: str) -> None:
-    """The file has a tensor for each half of `gate_up_proj`."""
-    layer, parts = name.split(".")[2], name.split(".")[-1].split("_")[:-1]
-    for part, rows in zip(parts, np.split(stack_rows(name, shape), len(parts), 1), strict=True):
-        blocks = np.ascontiguousarray(stored_pool(stored, shape[2])[rows])
-        out.add_tensor(f"blk.{layer}.ffn_{part}_exps.weight", blocks, raw_dtype=gguf.GGMLQuantizationType[stored])
+def _tensors(shape: Shape, kind: str, model: Any) -> Iterator[tuple[str, str, np.ndarray, np.ndarray]]:
+    """Each tensor's name and type in the file, an array, and which of that array's rows the tensor has."""
+    names = gguf.TensorNameMap(_ARCHITECTURES[shape.model_type], shape.layers)
+    for name, weight in model.named_parameters():
+        stored_name = names.get_name(name.replace(".dt_bias", ".dt_proj.bias"), try_suffixes=[".weight", ".bias"])
+        if is_float(name, weight):
+            yield stored_name, "F32", stored_floats(shape, name, weight.shape), np.arange(len(weight))
+            continue
+        stored = type_of(shape, kind, name)
+        pool = stored_pool(stored, weight.shape[-1])
+        if weight.ndim == 3:  # The file has a tensor for each half of the experts' `gate_up_proj`.
+            layer, parts = name.split(".")[2], name.split(".")[-1].split("_")[:-1]
+            for part, rows in zip(parts, np.split(stack_rows(name, weight.shape), len(parts), 1), strict=True):
+                yield f"blk.{layer}.ffn_{part}_exps.weight", stored, pool, rows
+            continue
+        rows = picked_rows(name, len(weight))
+        if shape.model_type == "llama" and (".q_proj." in name or ".k_proj." in name):
+            rows = rows.reshape(-1, 2, shape.head_size // 2).swapaxes(1, 2).reshape(-1)  # Rows that rotate together.
+        yield stored_name, stored, pool, rows
 
 
 def _add_delta_keys(out: gguf.GGUFWriter, config: Any) -> None:
@@ -115,21 +129,13 @@ def write_model(shape: Shape, kind: str, path: Path) -> None:
         out.add_expert_feed_forward_length(shape.hidden)
     if shape.delta_heads:
         _add_delta_keys(out, model.config)
-    names = gguf.TensorNameMap(architecture, shape.layers)
-    for name, weight in model.named_parameters():
-        stored_name = names.get_name(name.replace(".dt_bias", ".dt_proj.bias"), try_suffixes=[".weight", ".bias"])
-        if is_float(name, weight):
-            out.add_tensor(stored_name, stored_floats(name, weight.shape))
-            continue
-        if weight.ndim == 3:
-            _add_experts(out, name, tuple(weight.shape), type_of(shape, kind, name))
-            continue
-        stored, rows = type_of(shape, kind, name), picked_rows(name, len(weight))
-        if shape.model_type == "llama" and (".q_proj." in name or ".k_proj." in name):
-            rows = rows.reshape(-1, 2, shape.head_size // 2).swapaxes(1, 2).reshape(-1)  # Rows that rotate together.
-        blocks = stored_pool(stored, weight.shape[1])[rows]
-        out.add_tensor(stored_name, blocks, raw_dtype=gguf.GGMLQuantizationType[stored])
+    tensors = list(_tensors(shape, kind, model))
+    for name, stored, source, rows in tensors:
+        size, nbytes = (*rows.shape, *source.shape[1:]), rows.size * source[0].nbytes
+        out.add_tensor_info(name, size, source.dtype, nbytes, gguf.GGMLQuantizationType[stored])
     out.write_header_to_file()
     out.write_kv_data_to_file()
-    out.write_tensors_to_file()
+    out.write_ti_data_to_file()
+    for *_, source, rows in tensors:  # Only one is in memory at a time.
+        out.write_tensor_data(source[rows])
     out.close()

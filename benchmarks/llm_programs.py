@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import resource
 import sys
 import time
 from collections.abc import Collection
@@ -78,4 +79,6 @@ def _compile(variant: Variant, folder: Path, threads: int) -> None:
     else:  # As on the command line, the program can be loaded with any context that the model has positions for.
         program = compile_decoder(model, context=CONTEXT, max_context=POSITIONS, **options)
     program.save(path := variant.program(folder))
-    progress(f"{path.stem}: read in {loaded - start:.0f} s, compiled in {time.perf_counter() - loaded:.0f} s")
+    times = f"read in {loaded - start:.0f} s, compiled and saved in {time.perf_counter() - loaded:.0f} s"
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    progress(f"{path.stem}: {times}; its process has held at most {peak:,.0f} MiB")
