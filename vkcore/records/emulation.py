@@ -39,7 +39,8 @@ class Emulation(ABC):
     one another form a region, which is rewritten only if plugins take all of what it becomes. Otherwise it stays in
     PyTorch as a whole, and the report says why.
 
-    Give `rewrite` to a Pass of the phase "lower". A method raises NotImplementedError for what it cannot do.
+    Give `rewrite` to a Pass of the phase "lower". A method raises NotImplementedError for what it cannot do, with
+    the cause if that is not the op itself.
     """
 
     dtype: ClassVar[str]
@@ -63,11 +64,11 @@ class Emulation(ABC):
 
     def split(self, value: Value) -> Parts:
         """The parts of an input or mutable buffer of `dtype`."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{value.name} is an input or a buffer of that dtype")
 
     def join(self, parts: Parts, like: Value) -> Value:
         """The tensor of `dtype` that has these parts, for a result or a buffer's next value."""
-        raise NotImplementedError
+        raise NotImplementedError("one of their results is needed in that dtype")
 
     def parts(self, value: Value) -> Parts:
         """The parts of any tensor that the node in hand reads, cast to `dtype` if need be."""
@@ -130,8 +131,8 @@ class Emulation(ABC):
                 added = graph.newest(len(graph) - count)
                 if any(map(self.context.refusal, added)):
                     raise NotImplementedError
-            except NotImplementedError:
-                cause = f"{reported_name(node.op)} has no form on the GPU there"
+            except NotImplementedError as error:
+                cause = str(error) or f"no enabled plugin runs {reported_name(node.op)} on that dtype"
                 self.context.note(f"Connected {self.dtype} ops stay in PyTorch together, because {cause}.")
                 return False
             for new in added:
