@@ -56,8 +56,11 @@ def test_the_op_runs_in_pytorch_when_its_kernel_is_disabled(name):
     assert RECURRENCE in report.cpu_ops
 
 
-def test_a_sequence_too_long_for_one_dispatch_with_no_batch_and_no_state():
-    layer, x = nn.LSTM(4, 16, bidirectional=True), torch.randn(4000, 4)
+@pytest.mark.parametrize(
+    ("kind", "units", "steps"), [(nn.LSTM, 16, 4000), (nn.LSTM, 128, 400), (nn.GRU, 1, 9000), (nn.RNN, 256, 400)]
+)
+def test_a_sequence_too_long_for_one_dispatch_with_no_batch_and_no_state(kind, units, steps):
+    layer, x = kind(4, units, bidirectional=True), torch.randn(steps, 4)
     program = assert_matches_eager(layer, (x[:5],), more_args=[(x,)], dynamic_shapes=({0: Dim("time")},))
     with vkcore.load(program) as model:
         assert_same(model(x[:50]), model(x[:50]), tolerance=0)

@@ -67,7 +67,8 @@ def build(
         units = rows // gate_count
         own = units if is_looped else min(units, tuning.RNN_STEP_ROWS // gate_count)
         slices = max(1, min(_WORKGROUP // (own * gate_count), depth))
-        turns = -(-own * gate_count // _WORKGROUP) * (-(-depth // slices) + gate_count * (slices + 2) + 4)
+        # A step's loop iterations, doubled since a driver that limits them counts each loop's entry and exit too.
+        turns = 2 * -(-own * gate_count // _WORKGROUP) * (-(-depth // slices) + gate_count * (slices + 2) + 4)
         count = min(steps - first, tuning.LONGEST_LOOP // turns) if is_looped else 1
         sizes = {"steps": steps, "batch": batch, "directions": directions, "depth": depth, "units": units}
         call.dispatch(
@@ -78,6 +79,7 @@ def build(
             writes={"memory": None, "y": None} | writes,
             params=sizes | {"share": own, "slices": slices, "first": first, "count": count},
             constants={"CELL": _CELLS.index(kind), "IS_LOOPED": is_looped, "CAPACITY": _MOST_SUMS},
+            fault="the driver ended the loops of a recurrent layer early. Use a newer driver" if is_looped else "",
         )
         return count
 

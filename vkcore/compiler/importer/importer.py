@@ -167,6 +167,8 @@ class Importer(Builder):
             return self.number(example)
         elif target is torch.sym_sum:
             return self.total(node)
+        elif target.__name__ == "cast_symbool_to_symint_guardless":  # how PyTorch 2.11 writes this sym_ite
+            name, examples, args = "sym.ite", [example], (*self.arg(node.args), 1, 0)
         else:
             name, examples = "sym." + target.__name__.strip("_").removeprefix("sym_"), [example]
             args = tuple(arg for arg in self.arg(node.args) if arg is not None)  # round(x) is traced as round(x, None)

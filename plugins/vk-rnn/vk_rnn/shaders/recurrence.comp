@@ -81,4 +81,5 @@ void main() {
         }
         barrier();
     }
+    if (IS_LOOPED && loops_were_cut()) raise_fault(first);
 }
