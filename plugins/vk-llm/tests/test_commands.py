@@ -242,8 +242,8 @@ def test_chat_remembers_and_reuses_its_cache(folder, expected, monkeypatch, caps
     first = expected("Hi")
     second = expected("Hi", first, "M" * 30)
     assert out.splitlines() == [first, "", second, expected("Hi", first, "M" * 30, second, "More"), expected("More")]
-    # The last turn before /clear has 82 tokens, and the two full pages of the turns before it are reused.
-    assert "Type /clear" in err and "Prompt: 18 tokens" in err
+    # The last turn before /clear has 76 tokens, and reuses the one page that the turns before it have filled.
+    assert "Type /clear" in err and "Prompt: 44 tokens" in err
 
 
 def test_chat_goes_on_after_ctrl_c(folder, expected, monkeypatch, capsys):
