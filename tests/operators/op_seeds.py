@@ -273,3 +273,5 @@ for _layer in [
     ("rnn_tanh", real(4, 3, 5), real(1, 5, 5), None, None, real(1, 3, 5), None),
 ]:
     seed("vk_rnn.recurrence.default", *_layer, gives=(F32,) * 3)
+_slots = whole(5), Operand((5, 300), "int16"), real(5, 300), Operand((5, 10), I32)
+seed("vk_llm.sample_batch.default", real(3, 300), whole(3, 8), *_slots, gives=(I32, I64, "int16", F32, I32))

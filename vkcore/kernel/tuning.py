@@ -60,6 +60,9 @@ FFT_POINTS, FFT_LARGEST_RADIX = 1024, 61
 # One workgroup takes all the steps of a recurrent layer that has at most this many weights, which is about what a
 # compute unit can cache. A larger layer takes a dispatch a step, and a workgroup this many gates. Not measured.
 RNN_LOOPED_WEIGHTS, RNN_STEP_ROWS = 1 << 16, 32
+# A search through many vectors gives each workgroup a larger share, so that a compute unit gets about this many. The
+# share grows by at most the second number, since some of the vectors may be left out.
+SEARCH_GROUPS_PER_UNIT, LONGEST_SEARCH_SHARE = 8, 8
 
 # A grouped convolution uses tiles unless its groups have fewer outputs than this, which would leave a tile mostly
 # empty, and each output is also a sum of at most this many terms. The choice fixes the layout of the weight.

@@ -121,6 +121,12 @@ def test_sampling_follows_the_seed_and_records_nothing(decoder):
     assert decoder.model.stats["recordings"] == recordings
 
 
+@pytest.mark.parametrize("name", ["min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias"])
+def test_settings_that_it_cannot_apply_are_refused(decoder, name):
+    with pytest.raises(vkcore.VkcoreError, match=r"Use vk_llm\.LLM"):
+        decoder.generate(PROMPT, 1, Sampling(**{name: {1: 2.0} if name == "logit_bias" else 0.5}))
+
+
 def test_every_token_that_fits_comes_before_the_context_is_full(decoder, eager_greedy):
     room, tokens = CONTEXT - len(PROMPT) + 1, []
     with pytest.raises(ContextFull, match="24 tokens is full"):

@@ -1,4 +1,5 @@
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -90,9 +91,28 @@ def test_logits_that_are_not_finite_are_an_error(on_gpu, bad):
 
 
 @pytest.mark.parametrize(
-    "fields",
-    [{"temperature": -1}, {"temperature": float("nan")}, {"top_k": -1}, {"top_p": 0}, {"top_p": 1.1}, {"seed": -1}],
+    ("name", "values"),
+    [
+        ("temperature", [-1, math.nan]),
+        ("top_k", [-1]),
+        ("top_p", [0, 1.1]),
+        ("seed", [-1]),
+        ("min_p", [-0.1, 1.1, math.nan, "0.1"]),
+        ("repetition_penalty", [0, -1, math.inf]),
+        ("frequency_penalty", [math.nan, -math.inf]),
+        ("presence_penalty", [None, 1e30]),
+        ("logit_bias", [[(1, 2)], {"1": 2}, {-1: 2}, {1.5: 2}, {1: math.nan}, {1: "2"}]),
+    ],
 )
-def test_senseless_settings_are_refused(fields):
-    with pytest.raises(vkcore.VkcoreError, match="must be"):
-        Sampling(**fields)
+def test_senseless_settings_are_refused(name, values):
+    for value in values:
+        with pytest.raises(vkcore.VkcoreError, match="must be"):
+            Sampling(**{name: value})
+
+
+def test_settings_with_a_bias_are_still_a_value():
+    bias = {3: 1}
+    sampling = Sampling(min_p=0.5, logit_bias=bias)
+    bias[4] = 2
+    assert len({sampling, Sampling(min_p=0.5, logit_bias={3: 1.0}), Sampling(min_p=0.5)}) == 2
+    assert repr(sampling) == "Sampling(temperature=0.0, top_k=0, top_p=1.0, seed=0, min_p=0.5, logit_bias={3: 1.0})"

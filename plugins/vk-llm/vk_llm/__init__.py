@@ -16,16 +16,16 @@ VKCORE_API = 1
 
 @hookimpl
 def vk_op_impl() -> Iterator[Any]:
-    from vk_llm.kernel import IMPL, SCHEMA
+    from vk_llm.kernel import IMPLS, SCHEMAS
 
-    yield from (SCHEMA, IMPL)
+    yield from (*SCHEMAS, *IMPLS)
 
 
 @hookimpl
 def vk_resize_fn() -> Iterator[Any]:
-    from vk_llm.kernel import RESIZE
+    from vk_llm.kernel import RESIZES
 
-    yield RESIZE
+    yield from RESIZES
 
 
 def __getattr__(name: str) -> Any:

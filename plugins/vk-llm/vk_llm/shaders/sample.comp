@@ -1,39 +1,15 @@
 #version 460
 #include "vkcore.glsl"
-#include "math.glsl"
-#include "reduce.glsl"
+#include "draws.glsl"
 
 layout(push_constant) uniform Params {
     VK_HEADER; uint64_t logits; uint64_t settings; uint64_t token; uint64_t partials; uint64_t counters; uint count;
 };
 CONSTANT uint SLICES = 1;
-const uint THREADS = 256u, BINS = 2048u, OWN_BINS = BINS / THREADS;
-layout(buffer_reference, buffer_reference_align = 16) coherent buffer SliceRef { uvec4 v; };
+const uint BINS = 2048u, OWN_BINS = BINS / THREADS;
 
-shared uvec3 leaders[THREADS / SUBGROUP];
 shared uint peaks[SLICES], bins[BINS], totals[THREADS], found_bin, found_rest;
-float temperature, peak;
-uvec2 seed;
-
-// Keys order as their floats do, with NaN on top. No float has the key 0.
-uint key_of(float x) {
-    uint bits = floatBitsToUint(x);
-    return is_nan(x) ? ~0u : bits > 0x80000000u ? ~bits : bits | 0x80000000u;
-}
-float float_of(uint key) { return uintBitsToFloat(key >= 0x80000000u ? key & 0x7FFFFFFFu : ~key); }
-
-uint scramble(uint x) {
-    x = (x ^ (x >> 16)) * 0x85EBCA6Bu;
-    x = (x ^ (x >> 13)) * 0xC2B2AE35u;
-    return x ^ (x >> 16);
-}
-
-// The token with the highest score is a draw from softmax(logits / temperature): the Gumbel-max trick.
-uint score(uint key, uint index) {
-    if (temperature == 0.0) return key;
-    float chance = min((float(scramble(scramble(index ^ seed.x) + seed.y)) + 0.5) / 4294967296.0, 0.99999994);
-    return key_of(float_of(key) - temperature * log(-safe_log1p(-chance)));
-}
+uint peak;
 
 // This thread's four keys of a slice, with 0 for those past the end or below `least`.
 #define FIRST(slice) (4u * ((slice) * THREADS + gl_LocalInvocationID.x))
@@ -45,29 +21,9 @@ uvec4 load_keys(uint slice, uint least) {
     return keys;
 }
 
-// A leader is (best score, its token, highest key). Of equal scores the first token wins.
-uvec3 better(uvec3 a, uvec3 b) { return uvec3(b.x > a.x || (b.x == a.x && b.y < a.y) ? b.xy : a.xy, max(a.z, b.z)); }
+uvec4 slice_leader(uint slice, uint least) { return leader_of(load_keys(slice, least), FIRST(slice)); }
 
-uvec3 slice_leader(uint slice, uint least) {
-    uvec4 keys = load_keys(slice, least);
-    uvec3 leader = uvec3(0u);
-    [[unroll]] for (uint j = 0u; j < 4u; j++) {
-        if (keys[j] != 0u) leader = better(leader, uvec3(score(keys[j], FIRST(slice) + j), FIRST(slice) + j, keys[j]));
-    }
-    return leader;
-}
-
-uvec3 group_leader(uvec3 leader) {
-    uint best = subgroupMax(leader.x);
-    leader = uvec3(best, subgroupMin(leader.x == best ? leader.y : ~0u), subgroupMax(leader.z));
-    barrier();
-    if (subgroupElect()) leaders[gl_SubgroupID] = leader;
-    barrier();
-    for (uint i = 0u; i < THREADS / SUBGROUP; i++) leader = better(leader, leaders[i]);
-    return leader;
-}
-
-float mass(uint key) { return key == 0u ? 0.0 : exp(max((float_of(key) - peak) / temperature, -80.0)); }
+float mass(uint key) { return mass(key, peak, temperature); }
 
 // The highest key such that the tokens from it upward weigh `wanted` or more, found 11 bits at a time. A token weighs
 // its mass times `scale`, or 1 if that is 0. Integer sums make the result independent of the threads' order.
@@ -109,20 +65,20 @@ void main() {
     temperature = uintBitsToFloat(AT_32(settings, 0));
     seed = AT_32x2(settings, 3);
 
-    uvec3 leader = group_leader(slice_leader(group_index(), 0u));
-    if (t == 0u) SliceRef(partials + 16ul * group_index()).v = uvec4(leader, 0u);
+    uvec4 leader = group_leader(slice_leader(group_index(), 0u));
+    if (t == 0u) HANDED(partials, group_index()) = leader;
     if (!is_last_group(counters, 0u, SLICES)) return;
     for (uint slice = t; slice < SLICES; slice += THREADS) {
-        uvec3 other = SliceRef(partials + 16ul * slice).v.xyz;
-        peaks[slice] = other.z;
+        uvec4 other = HANDED(partials, slice);
+        peaks[slice] = other.w;
         leader = better(leader, other);
     }
     leader = group_leader(leader);
-    peak = float_of(leader.z);
+    peak = leader.w;
 
     // The filters only take tokens away, and never the likeliest: if that one leads, it has won.
     bool by_count = top_k > 0u && top_k < count, by_mass = top_p < 1.0;
-    if (temperature > 0.0 && (by_count || by_mass) && is_finite(peak) && load_float(logits, F32, leader.y) != peak) {
+    if (temperature > 0.0 && (by_count || by_mass) && is_finite(float_of(peak)) && leader.z != peak) {
         uint least = by_count ? cutoff(0u, top_k, 0.0) : 0u;
         if (by_mass) {
             float total = 0.0;
@@ -133,14 +89,14 @@ void main() {
             }
             least = cutoff(least, max(uint(top_p * 2147483648.0), 1u), 2147483648.0 / group_sum(total));
         }
-        leader = uvec3(0u);
+        leader = uvec4(0u);
         for (uint slice = 0u; slice < SLICES; slice++) {
             if (peaks[slice] >= least) leader = better(leader, slice_leader(slice, least));
         }
         leader = group_leader(leader);
     }
     if (t == 0u) {
-        if (!is_finite(peak)) raise_fault(0);
+        if (!is_finite(float_of(peak))) raise_fault(0);
         AT_64(token, 0) = uint64_t(leader.y);
     }
 }
