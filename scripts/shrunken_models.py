@@ -19,6 +19,8 @@ _SIZES = {
     r"^(hidden_size|d_model|n_embd|n_embed|emb_dim|embed_dim|embedding_size|word_embed_proj_dim|lru_width)$": 64,
     r"^(mamba_n_heads|mamba_num_heads|n_mamba_heads)$": 8,
     r"^(mamba_d_ssm|mamba_intermediate_size)$": 128,
+    r"^index(er)?_n_heads$": 16,  # With few, many scores are 0, and which of equal scores wins is not defined.
+    r"^(index_topk|indexer_budget)$": 2 * WINDOW,
     r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|d_ff$|^dff$|d_inner|block_ff_dim": 96,
     r"(key_value_heads|kv_heads|kv_n_heads|num_key_heads|query_groups)$": 2,
     r"(^|_)(attention_heads|n_heads?|num_heads|num_value_heads)$": 4,
@@ -26,36 +28,50 @@ _SIZES = {
     r"qk_head_dim": 32,
     r"head_dim$|d_head$|headdim$|kv_channels|_lora_rank$|per_layer_input$|d_state$|state_size$": 16,
     r"per_tok|experts_per|top_k|moe_k$|topk$": 2,
-    r"^(n_groups?|mamba_n_groups|topk_group|first_k_dense_replace|num_dense_layers|\w+_layer_offset)$": 1,
+    r"^(n_groups?|mamba_n_groups|num_expert_group|topk_group|first_k_dense_replace|num_dense_layers|\w+_layer_offset)$": 1,
     r"^(\w+_layer_period|full_attention_interval|sliding_window_pattern|no_rope_layer_interval)$": 2,
     r"^(num_local_experts|num_experts|n_routed_experts|moe_num_experts|num_routed_experts)$": 4,
     r"window(_size)?$|chunk_size$": WINDOW,
     r"positions$|max_position_embeddings$|max_seq_len$|n_ctx": POSITIONS,
 }
 _EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
+_ROPE = {"rope_type": "default", "rope_theta": 1e4}
+_INDEXER = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+_INDEXER |= {"indexer_budget": 2 * WINDOW, "indexer_compress_ratio": 4}
 # What the stock configs of some types leave unset, or set in a way that the patterns do not mend.
 _FIELDS: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1]},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [2, 3, 3]}}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": _EXPERTS,
+    "deepseek_v4": {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": WINDOW}},
+    "dory": {"layer_types": None, "num_hidden_layers": 4, "n_input_layers": 1, "n_output_layers": 1}
+    | {"n_recurrent_layers": 2},
     "dots1": _EXPERTS,
+    "dots3_note_text": {"head_dim": 32, "per_layer_config": None},
     "falcon_h1": {"mamba_d_head": 16},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"], "num_hidden_layers": 2},
+    "kolibri1_1": {"layer_types": ["sliding_attention", "indexed_attention", "indexed_attention"]}
+    | {"num_hidden_layers": 3, "index_layers": [1], "kv_source_layers": [0, 1, 1], "index_num_heads": 2}
+    | {"index_compression": 4, "index_pool_size": 3 * WINDOW, "index_num_local_tokens": 2, "index_num_sink_tokens": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "nemotron": {"num_key_value_heads": 2},
     "recurrent_gemma": {"num_hidden_layers": 3},
+    "qwen4_exp_text": _INDEXER,
+    "xmod": {"default_language": "en_XX"},
     **{kind: {"head_dim": 16} for kind in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
 }
 
 
 def shrunken(kind: str) -> Any:
-    """A model that runs in eager PyTorch. Raises the first attempt's error if no way of shrinking gives one."""
+    """A model that runs in eager PyTorch. Raises the last attempt's error if no way of shrinking gives one."""
     errors: list[Exception] = []
     for config in _configs(kind, errors):
         try:
             return _working_model(config)
         except Exception as error:  # the model's own code may raise anything
             errors.append(error)
-    raise errors[0]
+    raise errors[-1]
 
 
 def _configs(kind: str, errors: list[Exception]) -> Iterator[Any]:
@@ -64,6 +80,8 @@ def _configs(kind: str, errors: list[Exception]) -> Iterator[Any]:
     for has_fewer_kv_heads in (True, False):
         for is_whole in (True, False):
             fields = _shrink(stock.to_dict(), has_fewer_kv_heads, is_whole) | _FIELDS.get(kind, {})
+            if text := fields.get("text_config"):
+                text |= _FIELDS.get(text.get("model_type"), {})
             try:
                 yield type(stock)(**{name: item for name, item in fields.items() if name != "model_type"})
             except Exception as error:

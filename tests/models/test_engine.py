@@ -4,6 +4,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import transformers
 from vk_llm import export
 from vk_llm.abilities import Abilities
 from vk_llm.engine.layout import Layout
@@ -50,7 +51,7 @@ def test_latent_attention_and_alibi_run_in_batches(kind):
 
 
 def test_a_model_that_allows_no_batch_takes_its_requests_in_turn():
-    assert not Layout.read(compile_and_check(MODELS["shrunken"]("opt")).metadata).page_size
+    assert not Layout.read(compile_and_check(MODELS["shrunken"]("roformer")).metadata).page_size
 
 
 def test_one_sequence_keeps_long_windows_in_rings(monkeypatch):
@@ -58,3 +59,13 @@ def test_one_sequence_keeps_long_windows_in_rings(monkeypatch):
     model = MODELS["shrunken"]("gemma3_text")
     assert Abilities.read(compile_and_check(model, is_for_one=True).metadata).overwritten
     assert Layout.read(compile_and_check(model).metadata).page_size
+
+
+def test_a_reply_that_crosses_the_switch_of_longrope():
+    config = MODELS["shrunken"]("phi3").config
+    config.original_max_position_embeddings = switch = CONTEXT // 2 + 4  # One of the prompts is a token shorter.
+    config.rope_parameters |= {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
+    config.rope_parameters["original_max_position_embeddings"] = switch
+    config.initializer_range = 0.1
+    program = compile_and_check(transformers.AutoModelForCausalLM.from_config(config).eval())
+    assert Abilities.read(program.metadata).steady_length == switch

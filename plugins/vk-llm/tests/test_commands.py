@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
-from vk_llm import building, console, entries
+import transformers
+from vk_llm import building, console, entries, guard
 from vk_llm.cache_commands import list_models, remove
 from vk_llm.commands import Precision, Quantize, chat, generate
 from vk_llm.recipe import Recipe
@@ -158,7 +159,8 @@ def test_another_context_compiles_and_stores_nothing(run, folder, expected):
     assert len(list(Path(os.environ["VKCORE_CACHE"]).glob(f"llm/{Path(folder).name}-none-*/*.vkp"))) == 1
 
 
-def test_the_default_context_is_one_that_the_model_is_right_for(run, copied, expected):
+def test_the_default_context_is_one_that_the_model_is_right_for(run, copied, expected, monkeypatch):
+    monkeypatch.setattr(guard, "CONVENTIONS", tuple(way for way in guard.CONVENTIONS if not way.takes_length))
     rates = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1] * 8, "long_factor": [3] * 8}
     rates |= {"original_max_position_embeddings": 40, "attention_factor": 1.0, "factor": 2.4}
     edit_json(copied / "config.json", rope_parameters=rates)
@@ -230,6 +232,17 @@ def test_a_full_context_keeps_the_text(run, folder, expected, capsys):
 def test_mistakes(run, folder, options, message):
     with pytest.raises(VkcoreError, match=message):
         run(folder, **options)
+
+
+def test_a_dynamic_rotary_embedding_allows_a_context_past_the_trained_length(run, copied, tokenizer):
+    edit_json(copied / "config.json", rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0})
+    prompt = "Twenty letters long." * 6
+    model = transformers.AutoModelForCausalLM.from_pretrained(copied, dtype="float32")
+    ids = tokenizer(prompt, return_tensors="pt").input_ids
+    reply = tokenizer.decode(model.generate(ids, max_new_tokens=8)[0, ids.shape[1] :])
+    assert run(copied, prompt, raw=True, context=200).out == reply
+    with pytest.raises(VkcoreError, match="the context holds 96"):
+        run(copied, prompt, raw=True)
 
 
 def test_chat_remembers_and_reuses_its_cache(folder, expected, monkeypatch, capsys):

@@ -171,7 +171,7 @@ def test_recurrent_state_is_refused_without_a_plugin_for_it(monkeypatch):
 
 def test_a_state_of_another_kind_is_refused():
     model = transformers.RwkvForCausalLM(transformers.RwkvConfig(vocab_size=16, hidden_size=8, num_hidden_layers=2))
-    with pytest.raises(vkcore.VkcoreError, match="something other than keys and values"):
+    with pytest.raises(vkcore.VkcoreError, match="in a form of its own"):
         compile_decoder(model.eval(), context=8)
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from vk_llm import guard, kv_cache
+from vk_llm.dynamic_rope import DynamicRope
 from vk_llm.errors import ContextTooLong
 from vk_llm.export import compile_decoder
 from vk_llm.step import Convention
@@ -52,12 +53,14 @@ def test_a_verdict_covers_only_the_contexts_that_it_is_right_for():
     assert next(guard.verdicts(make("llama"), 100, 2048)) == guard.Verdict(Convention(pads=True), 1, 2048)
 
 
-def test_rotary_rates_that_switch_at_a_length_limit_the_context():
+def test_rotary_rates_that_cannot_be_followed_limit_the_context(monkeypatch):
     limit = 40
     model = make("phi3", max_position_embeddings=9000, original_max_position_embeddings=limit, rope_parameters=LONG)
+    assert next(guard.verdicts(model, limit + 1)).convention.takes_length
+    monkeypatch.setattr(DynamicRope, "rates", lambda *_: {})
     with pytest.raises(ContextTooLong, match=f"differ from those of Transformers.*context of at most {limit}\\."):
         compile_decoder(model, context=limit + 1)
-    assert next(guard.verdicts(model, limit)).convention.pads
+    assert next(guard.verdicts(model, limit)).convention == Convention(pads=True)
 
 
 def test_a_model_that_looks_ahead_is_refused():

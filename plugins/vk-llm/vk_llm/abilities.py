@@ -23,6 +23,7 @@ class Abilities:
     overwritten: tuple[str, ...] = ()  # the buffers that keep it from going back further: states and rings
     # Unless this is 0, the program takes the text's length, and its cache depends on that for any longer text.
     steady_length: int = 0
+    switches_once: bool = False  # whether all that matters is that the text is longer than that, and not by how much
 
     def as_metadata(self) -> dict[str, str]:
         return {_KEY: json.dumps(asdict(self))}
@@ -33,7 +34,8 @@ class Abilities:
         if _KEY not in metadata:
             return None
         with failing_as("The program's description of its decoder is damaged", "Compile the model again."):
-            stored = {"rewind": ANY_DISTANCE, "overwritten": [], "steady_length": 0} | json.loads(metadata[_KEY])
+            stored = {"rewind": ANY_DISTANCE, "overwritten": [], "steady_length": 0, "switches_once": False}
+            stored |= json.loads(metadata[_KEY])
             sizes = {field.name: stored[field.name] for field in fields(Abilities)}
             names = sizes.pop("overwritten")
             if not all(isinstance(value, int) for value in sizes.values()) or stored["chunk"] < 1:

@@ -61,13 +61,19 @@ def _choose_own_kernels(config: Any) -> None:
 
 
 def check_context(config: Any, asked: int | None) -> None:
-    if asked and asked > _positions(config):
+    if asked and asked > _longest_context(config):
         raise VkcoreError(f"This model has only {_positions(config)} positions. Give a --context of at most that.")
 
 
 def _positions(config: Any) -> int:
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
     return limit if isinstance(limit, int) and limit > 0 else MAX_CONTEXT
+
+
+def _longest_context(config: Any) -> int:
+    """A `dynamic` rotary embedding stretches to any length."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return MAX_CONTEXT if rope.get("rope_type") == "dynamic" else _positions(config)
 
 
 def checkpoint_reader(folder: Path, recipe: Recipe) -> CheckpointReader | None:
@@ -133,7 +139,7 @@ def _compile(
         begin("applying the adapter")
         apply_adapter(model, recipe.lora)
     default_precision = own_precision if recipe.quantize == "none" else "fp16"
-    precision, longest = recipe.precision or default_precision, _positions(model.config)
+    precision, longest = recipe.precision or default_precision, _longest_context(model.config)
     options: dict[str, Any] = {"precision": precision, "max_context": longest, "progress": begin}
     options["is_for_one"] = recipe.parallel == 1
     if recipe.quantize != "none" and is_quantized:
@@ -144,7 +150,7 @@ def _compile(
             from vk_llm.calibration import sample_text
 
             options["calibration"] = sample_text(model, codec, begin)
-    default_context = min(DEFAULT_CONTEXT, longest)
+    default_context = min(DEFAULT_CONTEXT, _positions(model.config))
     try:
         program = compile_engine(model, context=recipe.context or default_context, **options)
     except ContextTooLong as error:

@@ -101,7 +101,9 @@ class Decoder:
             next(self._tokens(text[:, start:length], 1, GREEDY, start, History(0)))
             buffers = {name: self.model.read_buffer(name) for name in self._overwritten}
             start, history.snapshot = length, Snapshot(length, max(history.furthest, length), buffers)
-        yield from self._tokens(text[:, start:], max_tokens, sampling, start, history)
+        count = min((history.steady_length < self.context and history.until_switch()) or max_tokens, max_tokens)
+        yield from self._tokens(text[:, start:], count, sampling, start, history)
+        yield from self._resumed(history.tokens[-1:], max_tokens - count, sampling, len(history.tokens) - 1, history)
 
     def _tokens(
         self, prompt: np.ndarray, max_tokens: int, sampling: Sampling, position: int, history: History

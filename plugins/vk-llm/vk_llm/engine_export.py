@@ -52,7 +52,7 @@ def _step(model: Any, probe: Probe, context: int, convention: Convention, chunk:
 def _compile_step(
     step: Any, abilities: Abilities, texts: list[np.ndarray] | None, options: dict[str, Any]
 ) -> vkcore.Program:
-    rows = min(EXAMPLE_LENGTH, abilities.chunk) if getattr(step.convention, "one_token", False) else EXAMPLE_LENGTH
+    rows = 1 if step.convention.one_token else EXAMPLE_LENGTH
     length = Dim("length", min=1, max=max(abilities.chunk, EXAMPLE_LENGTH)) if rows > 1 else None
     shapes: tuple[Any, ...]
     if isinstance(step, PagedStep):

@@ -65,5 +65,7 @@ class PagedStep(SingleStep):
         }
         if "position_ids" in self.accepted:
             arguments["position_ids"] = places.positions
+        if self.convention.gives_mask:
+            arguments["attention_mask"] = torch.ones((tables.shape[0], tables.shape[1] * self.page_size)).long()
         with masks_for(places.positions):
             return self._last_logits(self._tokens(rows, control), arguments)

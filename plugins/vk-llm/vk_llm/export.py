@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +21,7 @@ from vk_llm.inputs import step_inputs
 from vk_llm.sampling import GREEDY, SETTINGS_SIZE
 from vk_llm.stand_ins import exportable
 from vk_llm.step import PAGED_CONVENTIONS, RING_CONVENTIONS, Probe, Step
+from vk_llm.tracing import for_any_length, refusal
 from vkcore import VkcoreError
 
 EXAMPLE_LENGTH = 3  # torch.export treats a size as fixed if its example is 1, or if it can take only one value above 1
@@ -88,22 +92,27 @@ def compile_for(
             longest = min(longest, without_rings)
         for verdict in guard.verdicts(model, context, longest, must_check=probe.has_state, first=first):
             low, convention = min(max(verdict.low, EXAMPLE_LENGTH), context), verdict.convention
-            most = min(chunk, verdict.high)
+            most = 1 if convention.one_token else min(chunk, verdict.high)
             step = target.step(model, probe, context, convention, max(most, EXAMPLE_LENGTH))
             if low < verdict.high and not (convention.pages or step.whole_caches()):
                 continue  # no buffer has a length to choose at load, and the next verdict has a fixed context
             rewind = 0 if probe.has_state else most if convention.rings else ANY_DISTANCE
             steady_length = step.rope.steady_length if step.rope else 0
             abilities = Abilities(most, convention.pads, low, verdict.high, rewind, step.overwritten(), steady_length)
+            abilities = replace(abilities, switches_once=bool(step.rope and step.rope.switches_once))
             try:
-                return target.compile(step, abilities, texts, options)
+                program = for_any_length(step, partial(target.compile, step, abilities, texts, options))
             except VkcoreError as error:
                 if low < verdict.high:
                     continue  # the next verdict has a fixed context
                 if error.__cause__ is None:
                     raise  # PyTorch could trace the model, so another convention would not help
                 failure = failure or error
-    raise VkcoreError(f"{type(model).__name__} cannot be compiled with a KV cache. {failure}") from failure
+            else:
+                if convention.one_token and chunk > 1:
+                    warnings.warn(f"{type(model).__name__} can read a prompt only token by token.", stacklevel=3)
+                return program
+    raise refusal(type(model).__name__, failure) from failure
 
 
 def _compile_step(
@@ -113,6 +122,8 @@ def _compile_step(
     example = step_inputs(np.zeros((1, EXAMPLE_LENGTH), np.int64), 0, GREEDY, rows, abilities.steady_length or None)
     length = torch.export.Dim("length", min=1, max=max(abilities.chunk, EXAMPLE_LENGTH))
     shapes = ({1: length}, None, {0: length + SETTINGS_SIZE} if abilities.pads else None, None)[: len(example)]
+    if step.convention.one_token:
+        example, shapes = step_inputs(None, 0, GREEDY), (None,) * len(example)
     options = options | {"metadata": {**(options.get("metadata") or {}), **abilities.as_metadata()}}
     if abilities.min_context < abilities.max_context:
         context = torch.export.Dim(CONTEXT_SIZE, min=abilities.min_context, max=abilities.max_context)

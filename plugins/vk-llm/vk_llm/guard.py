@@ -152,6 +152,8 @@ class _Trial:
         ends: tuple[int, ...] = (5, 6, count - 3, count - 2, count)
         if convention.rings:
             ends = (*range(1, count, _RING_CHUNK), count)
+        if convention.one_token:
+            ends = tuple(range(1, count + 1))
         with exportable(self.twin), _as_if_exporting():
             for start, end in zip((0, *ends), ends, strict=False):
                 rows = end - start + _PADDING * (end - start > 1) if convention.pads else None

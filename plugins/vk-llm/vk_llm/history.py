@@ -23,8 +23,8 @@ class Snapshot(NamedTuple):
 
 
 class History:
-    def __init__(self, rewind: int, steady_length: int = 0) -> None:
-        self.rewind, self.steady_length = rewind, steady_length  # as in Abilities
+    def __init__(self, rewind: int, steady_length: int = 0, switches_once: bool = False) -> None:
+        self.rewind, self.steady_length, self.switches_once = rewind, steady_length, switches_once  # as in Abilities
         self.tokens: list[int] = []  # the latest prompt, with all before it and all that was generated after it
         self.length = 0  # how many of them the model has read; 0 also while that is in doubt
         self.furthest = 0  # the greatest length that has left its mark on the buffers
@@ -43,7 +43,8 @@ class History:
         self.check(position)
         if position == 0:  # This trusts nothing, since it may follow a reset.
             return 0
-        if 0 < self.steady_length < max(self.furthest, position + len(prompt)):
+        was_long, is_long = (0 < self.steady_length < length for length in (self.furthest, position + len(prompt)))
+        if was_long != is_long or (is_long and not self.switches_once):  # The cached keys have other rotary rates.
             return 0
         # The prompt's last token must be read now, as its logits are wanted.
         shared, most = min(position, self.length), min(self.length, position + len(prompt) - 1)
@@ -76,6 +77,10 @@ class History:
         self.furthest = max(self.furthest, length)
         self.length = length
 
+    def until_switch(self) -> int:
+        """How many tokens can follow the prompt before the text must be read again at other rates, or 0 for any."""
+        return max(self.steady_length + 1 - len(self.tokens), 0) if self.switches_once else 0
+
     def next_snapshot(self, start: int, worth: int) -> int:
         """Where to take a snapshot while reading the prompt from `start`, or 0 if it would not save `worth` tokens."""
         length = len(self.tokens) - MARGIN
@@ -91,4 +96,4 @@ def history_of(model: Any, abilities: Abilities | None) -> History | None:
     if abilities is None or (abilities.rewind == ANY_DISTANCE and not abilities.steady_length):
         return None
     rewind = abilities.max_context if abilities.rewind == ANY_DISTANCE else abilities.rewind
-    return _histories.setdefault(model, History(rewind, abilities.steady_length))
+    return _histories.setdefault(model, History(rewind, abilities.steady_length, abilities.switches_once))

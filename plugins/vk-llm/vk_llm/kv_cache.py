@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from transformers import cache_utils
 
+from vk_llm.compressed import streams_in
+
 
 class LayerMemory(torch.nn.Module):
     """One layer's keys and values for `context` tokens. `probed` is that layer's cache after an eager call.
@@ -24,6 +26,8 @@ class LayerMemory(torch.nn.Module):
         length = window_of(probed) + ring_chunk - 1 if self.is_ring else context
         self.register_buffer("key_cache", _zeros(getattr(probed, "keys", None), length))
         self.register_buffer("value_cache", _zeros(getattr(probed, "values", None), length))
+        for name, stream in streams_in(probed).items():  # A slot for each token, as every such buffer has.
+            self.register_buffer(f"stream_{name}", _zeros(stream[:, None], context))
 
 
 def window_of(probed: Any) -> int:

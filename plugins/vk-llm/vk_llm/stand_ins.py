@@ -14,10 +14,10 @@ from unittest.mock import patch
 import importlib_metadata
 import torch
 
+from vk_llm.dynamic_rope import FOLLOWS_LENGTH
 from vk_llm.errors import failing_as
 
 GROUP = "vk_llm.stand_ins"
-_FOLLOWS_LENGTH = ("dynamic", "longrope")
 
 
 @contextmanager
@@ -50,7 +50,7 @@ def _with_fixed_rates(kind: Any) -> Any:
     """
     if isinstance(kind, dict):
         return {layer_type: _with_fixed_rates(item) for layer_type, item in kind.items()}
-    return "default" if kind in _FOLLOWS_LENGTH else kind
+    return "default" if kind in FOLLOWS_LENGTH else kind
 
 
 def _all_experts(experts: Any, states: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:

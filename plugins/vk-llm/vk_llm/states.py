@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import cache_utils
 
+from vk_llm.compressed import tails_in
 from vk_llm.kv_cache import CacheLayer
 
 __all__ = ["Origin", "origin_of"]
@@ -44,25 +45,32 @@ class StateMemory(torch.nn.Module):
             for index, state in states_in(probed, kind).items():
                 dtype = torch.float32 if state.is_floating_point() else state.dtype
                 self.register_buffer(f"{kind}_{index}", torch.zeros(state.shape, dtype=dtype))
+        self.has_tails = bool(tails_in(probed))
+        for name, tail in tails_in(probed).items():
+            self.register_buffer(f"tail_{name}", torch.zeros(tail.shape, dtype=torch.float32))
 
 
 class StateLayer(cache_utils.LinearAttentionCacheLayerMixin):
-    """Always shows the model an earlier state, which is zeros at position 0. `seen` is as for `CacheLayer`."""
+    """Always shows the model an earlier state, which is zeros at position 0. `seen` is as for `CacheLayer`.
+
+    With `in_place`, the model sees the buffers of recurrent state themselves. Some write to them for a single token.
+    """
 
     is_compileable = True
 
-    def __init__(self, memory: StateMemory, positions: torch.Tensor, seen: Any) -> None:
+    def __init__(self, memory: StateMemory, positions: torch.Tensor, seen: Any, in_place: bool = False) -> None:
         self.memory, self.positions, self.seen, self.number_of_states = memory, positions, seen, memory.count
         self.has_previous_state = dict.fromkeys(range(memory.count), True)
         # Otherwise a model would change the convolution's state in place for a single token, and it has only a copy.
         self.record_past = True
         self.conv_states = {index: self._shown(f"conv_{index}") for index in range(memory.count)}
-        self.recurrent_states = {index: self._shown(f"recurrent_{index}") for index in range(memory.count)}
+        self.recurrent_states = {index: self._shown(f"recurrent_{index}", in_place) for index in range(memory.count)}
 
-    def _shown(self, name: str) -> Any:
+    def _shown(self, name: str, in_place: bool = False) -> Any:
         if (buffer := getattr(self.memory, name, None)) is None:
             return None
-        state = buffer.masked_fill(self.positions[0] == 0, 0)
+        is_first = self.positions[0] == 0
+        state = buffer.masked_fill_(is_first, 0)[:] if in_place else buffer.masked_fill(is_first, 0)
         setattr(state, _ORIGIN, Origin(buffer, self.positions[None]))
         return state
 

@@ -12,6 +12,7 @@ import torch
 import transformers
 from transformers import cache_utils
 
+from vk_llm.compressed import StepCache, streams_in, tails_in
 from vk_llm.dry_run import dry_run, needs_dry_run
 from vk_llm.dynamic_rope import DynamicRope
 from vk_llm.errors import failing_as
@@ -23,6 +24,8 @@ from vk_llm.torch_op import sample
 from vkcore import VkcoreError
 
 _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
+# These are named, since older versions of Transformers lack some of them.
+_OTHER_LAYERS = ("DummyLayer", "DynamicCompressedLayer", "DynamicSlidingWindowCompressedLayer")
 _STATE_LAYERS = (
     cache_utils.LinearAttentionLayer,
     cache_utils.LinearAttentionAndFullAttentionLayer,
@@ -43,10 +46,16 @@ class Convention:
     aligns_right: bool = False
     # Each sliding-window layer holds only its window and a chunk, in a ring. Its mask is told where each token lies.
     rings: bool = False
-    # The step is told the length of the whole prompt, and works out the rates of a `dynamic` rotary embedding from it.
+    # The step is told the length of the whole prompt, and works out the rates of its rotary embedding from it.
     takes_length: bool = False
     # The cache is paged, and holds a batch of sequences that each have their own positions. Only the engine uses this.
     pages: bool = False
+    # The model is given a mask that hides nothing. Otherwise some make one, whose size depends on the position.
+    gives_mask: bool = False
+    # The cache gives its number of tokens as an integer instead of a tensor, for models that make a range from it.
+    counts_in_python: bool = False
+    # Every call takes one token, so a prompt is read as slowly as a reply is written.
+    one_token: bool = False
 
 
 # The fastest comes first.
@@ -54,10 +63,17 @@ CONVENTIONS = (
     Convention(pads=True),
     Convention(),
     Convention(gives_positions=False),
+    Convention(pads=True, gives_mask=True),
+    Convention(gives_mask=True, counts_in_python=True),
     Convention(aligns_right=True),
     Convention(pads=True, takes_length=True),
+    Convention(one_token=True),
 )
-PAGED_CONVENTIONS = (Convention(pads=True, pages=True), Convention(pages=True))
+PAGED_CONVENTIONS = (
+    Convention(pads=True, pages=True),
+    Convention(pages=True),
+    Convention(pads=True, pages=True, gives_mask=True),
+)
 RING_CONVENTIONS = (Convention(pads=True, rings=True), Convention(rings=True))
 
 
@@ -70,13 +86,13 @@ class Probe:
 
     @property
     def window(self) -> int:
-        """The widest sliding window, or 0 if there is none."""
-        return max(map(window_of, self.layers))
+        """The widest sliding window that a ring can hold, or 0 if there is none."""
+        return 0 if any(map(streams_in, self.layers)) else max(map(window_of, self.layers))
 
     @property
     def has_state(self) -> bool:
-        """Whether the model has convolution or recurrent state."""
-        return any(states_in(layer, "conv") or states_in(layer, "recurrent") for layer in self.layers)
+        """Whether the model has convolution or recurrent state, or the tails of compressed streams."""
+        return any(states_in(x, "conv") or states_in(x, "recurrent") or tails_in(x) for x in self.layers)
 
     @staticmethod
     def of(model: Any) -> Probe:
@@ -89,17 +105,23 @@ class Probe:
             result = call(input_ids=torch.zeros((1, 1), dtype=torch.int64), use_cache=True)
             vocabulary = result.logits.shape[-1]
         cache = next((item for item in result.values() if isinstance(item, cache_utils.Cache)), None)
+        if cache is None:
+            raise VkcoreError(
+                f"{name} is not supported: it does not keep what it has read in a cache of Transformers, but in a "
+                "form of its own, or not at all. Choose another model."
+            )
+        cache = getattr(cache, "self_attention_cache", cache)  # Some decoders leave room for an encoder.
         probe = Probe(vocabulary, list(getattr(cache, "layers", [])))
         probe._check(name)
         return probe
 
     def _check(self, name: str) -> None:
-        kinds = {type(layer) for layer in self.layers if type(layer).__name__ != "DummyLayer"}
+        kinds = {type(layer) for layer in self.layers if type(layer).__name__ not in _OTHER_LAYERS}
         has_keys = any(getattr(layer, "keys", None) is not None for layer in self.layers)
         if kinds - {*_PLAIN_LAYERS, *_STATE_LAYERS} or not (has_keys or self.has_state):
             raise VkcoreError(
-                f"{name} is not supported: its cache holds something other than keys and values, convolution state "
-                "and recurrent state. Choose another model."
+                f"{name} is not supported: its cache holds something other than keys and values, compressed keys, "
+                "convolution state and recurrent state. Choose another model."
             )
         if kinds - {*_PLAIN_LAYERS} and not READS_STATE:
             raise VkcoreError(
@@ -164,17 +186,23 @@ class Step(torch.nn.Module):
         whole = self.whole_caches()
         return tuple(name for name, _ in buffers if name not in whole)
 
+    def has_tails(self) -> bool:
+        """Whether a layer takes its tokens in groups, and keeps the last until they fill one."""
+        return any(states.has_tails for states in self.states)
+
     def _placement(self, rows: int, offsets: torch.Tensor) -> dict[str, Any]:
         """The model's arguments that hold the cache and say where the new rows go."""
         context = next((cache.shape[2] for cache in self.whole_caches().values()), self.context)
         positions = torch.arange(rows) + offsets
         arguments: dict[str, Any] = {}
-        seen: Any = offsets
+        seen: Any = offsets.item() if self.convention.counts_in_python else offsets
         shown = None
         if self.convention.aligns_right:
             shown = torch.arange(context) + (positions[-1] + 1 - context)
             arguments["attention_mask"] = (shown >= 0).long()[None]
             seen, shown = context - rows, shown.clamp(min=0)
+        if self.convention.gives_mask:
+            arguments["attention_mask"] = torch.ones((1, context), dtype=torch.int64)
         if self.convention.gives_positions and "position_ids" in self.accepted:
             arguments["position_ids"] = positions[None]
         layers: list[Any] = []
@@ -185,7 +213,8 @@ class Step(torch.nn.Module):
                 else CacheLayer(memory, context, positions, seen, shown)
             )
             if states.count:
-                state_layer = StateLayer(states, positions, seen)
+                state_layer = StateLayer(states, positions, seen, self.convention.one_token)
                 layer = state_layer if memory.key_cache is None else HybridLayer(layer, state_layer)
             layers.append(layer)
-        return arguments | {"cache" if "cache" in self.accepted else "past_key_values": cache_utils.Cache(layers)}
+        cache = StepCache(layers, self.layers, self.states, positions)
+        return arguments | {"cache" if "cache" in self.accepted else "past_key_values": cache}

@@ -20,10 +20,11 @@ SPECIAL_TOKENS = 4  # a twin's special tokens have ids below this
 # Configs share no schema, so fields are recognised by the words in their names.
 _LENGTH = re.compile(
     r"window(_size)?$|positions$|position_embeddings$|seq(uence)?_len(gth)?$|context_len|n_ctx|attention_chunk_size"
-    r"|floor_scale|index_topk"
+    r"|floor_scale|index_topk|indexer_budget|index_pool_size"
 )
 _INNER_WIDTH = re.compile(r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|d_ff$|^dff$|_lora_rank$")
-_HEADS = re.compile(r"(^|_)(attention_heads|n_heads?|num_heads)$")
+# An indexer keeps its heads. With few, many of its scores are 0, and which of equal scores wins is not defined.
+_HEADS = re.compile(r"^(?!index)(.*_)?(attention_heads|n_heads?|num_heads)$")
 _KV_HEADS = re.compile(r"(key_value_heads|kv_heads|kv_n_heads)$")
 # Those of layers with recurrent state: the delta rule, Mamba, and Mamba-2.
 _SCAN_WIDTH = re.compile(r"^linear_\w*head_dim$|d_state$|state_size$|d_ssm$|(dt|time_step)_rank$|^(mamba_)?chunk_size$")
@@ -100,6 +101,8 @@ def _shrink(config: Any, heads: int | None, is_narrow: bool) -> None:
     short = _short_lengths(config)
     for table, name, length in _fields(config, _LENGTH):
         table[name] = short[length]
+    for table, name, size in _fields(getattr(config, "compress_rates", None), re.compile("")):
+        table[name] = min(size, _SPACING)  # so that a twin's text completes some groups of tokens
     if not is_narrow:
         return
     for table in _tables(config):

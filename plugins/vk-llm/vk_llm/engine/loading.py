@@ -47,7 +47,8 @@ def load_engine(
     model = vkcore.load(program, device, progress=progress, sizes=sizes)
     memory: Memory
     if not layout.page_size:
-        history = History(context if abilities.rewind == ANY_DISTANCE else abilities.rewind, abilities.steady_length)
+        rewind = context if abilities.rewind == ANY_DISTANCE else abilities.rewind
+        history = History(rewind, abilities.steady_length, abilities.switches_once)
         memory = SingleMemory(model, history, abilities.overwritten, abilities.chunk)
     else:
         table = PageTable(pages, layout.page_size)

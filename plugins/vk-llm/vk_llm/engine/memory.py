@@ -135,7 +135,9 @@ class SingleMemory:
         return True
 
     def grow(self, sequence: Sequence) -> bool:
-        return True
+        """A text whose rotary rates switch with its newest token gets no room, and so is computed again."""
+        history = self._history
+        return not (history.switches_once and history.furthest <= history.steady_length < sequence.length)
 
     def next_stop(self, sequence: Sequence) -> int:
         return self._snapshot_at or sequence.length
