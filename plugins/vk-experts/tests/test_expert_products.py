@@ -113,9 +113,10 @@ def test_a_whole_layer_is_two_products(form, interleaved, shaders):
         (None, "fp16"),
     ],
 )
-def test_each_kind_of_weight(packing, precision):
+def test_each_kind_of_weight(packing, precision, shaders):
     model = Experts("all", interleaved=packing == {"bits": 4}, packing=packing)
     assert computing_ops(check(model, precision=precision)) == {PRODUCT: 2}
+    assert "scale_rows" not in shaders  # The weights show that the activations fit halves.
 
 
 def test_tiles_that_unpack_in_registers(monkeypatch, shaders):
