@@ -63,4 +63,4 @@ def test_only_what_may_begin_a_stop_string_is_held(codec):
 
 
 def test_special_tokens_can_be_kept(codec):
-    assert "".join(pieces(codec, "a</s>", keeps_special=True)[0]) == "<s>a</s>"
+    assert "".join(pieces(codec, "a</s>", keeps_special=[257])[0]) == "a</s>"

@@ -69,7 +69,8 @@ class Markers:
         """Corrects the `encoding` of a text that had a flag between each two of its `pieces`."""
         text, flags = "".join(pieces), list(accumulate(map(len, pieces[:-1])))
         ids = encoding.ids
-        found = [(token, *encoding.token_to_chars(at)) for at, token in enumerate(ids) if token in self.texts]
+        spans = ((token, encoding.token_to_chars(at)) for at, token in enumerate(ids) if token in self.texts)
+        found = [(token, *(span or (0, 0))) for token, span in spans]
         genuine = [
             (token, start, end)
             for token, start, end in found
@@ -101,7 +102,7 @@ class Markers:
         return self._tokenizer.normalizer.normalize_str(text) if self._tokenizer.normalizer else text
 
     @cached_property
-    def _plain(self) -> tuple[tokenizers.Tokenizer, str, dict[int, int]]:
+    def _plain(self) -> tuple[tokenizers.Tokenizer, str, dict[int | None, int]]:
         """A tokenizer with one secret token in place of all markers, that secret, and its added tokens' true ids."""
         plain, secret = tokenizers.Tokenizer(self._tokenizer.model), f"<{secrets.token_hex(16)}>"
         plain.normalizer, plain.pre_tokenizer = self._tokenizer.normalizer, self._tokenizer.pre_tokenizer

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from vk_llm.spelling import Spelling
@@ -21,15 +21,20 @@ class ReplyText:
     """The text of one reply. A token costs the same however long the prompt and the reply are.
 
     `after` holds the tokens that the reply continues, if any. The text ends before the first of the `stop` strings
-    to be completed. Special tokens are left out, unless it `keeps_special`.
+    to be completed. Special tokens are left out, except those in `keeps_special`.
     """
 
     def __init__(
-        self, codec: Spelled, *, after: Sequence[int] = (), stop: Sequence[str] = (), keeps_special: bool = False
+        self,
+        codec: Spelled,
+        *,
+        after: Sequence[int] = (),
+        stop: Sequence[str] = (),
+        keeps_special: Collection[int] = (),
     ) -> None:
         self.is_stopped = False
         self._spelling = spelling = codec.spelling
-        self._skipped = frozenset() if keeps_special else spelling.special
+        self._skipped = spelling.special.difference(keeps_special) if keeps_special else spelling.special
         self._stops = [text for text in stop if text]
         self._stop_starts = re.compile("|".join({re.escape(text[0]) for text in self._stops}))
         self._held = ""  # may turn out to begin a stop string

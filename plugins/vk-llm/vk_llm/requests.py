@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -26,7 +26,7 @@ class Request:
     logprobs: int | None = None  # asks for each token's logprob, and for those of this many of the likeliest
     grammar: Grammar | None = None  # it holds the state of one reply, so it serves one request
     continues: bool = False  # the reply goes on from the prompt's text, so a space between the two is kept
-    keeps_special: bool = False  # special tokens show in the reply's text
+    keeps_special: Collection[int] = ()  # the special tokens that show in the reply's text
 
 
 class Output(NamedTuple):

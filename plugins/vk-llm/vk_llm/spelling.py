@@ -54,4 +54,4 @@ class Spelling(dict[int, bytes]):
         spelled = self[token]
         if self._is_byte_level or not spelled.startswith(b" "):
             return spelled
-        return self._decode([self._tokenizer.id_to_token(token), _NEIGHBOUR])[: -self._tail].encode()
+        return self._decode([self._tokenizer.id_to_token(token) or "", _NEIGHBOUR])[: -self._tail].encode()

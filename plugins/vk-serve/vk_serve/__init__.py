@@ -1,0 +1,1 @@
+"""`vkcore serve`: a language model for many users at once, behind OpenAI's API."""
