@@ -7,10 +7,11 @@ RESULTS.json keeps the verdicts. Types that are named are run again; with none, 
 
 import json
 import multiprocessing
+import os
 import sys
 import warnings
 from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
@@ -33,11 +34,13 @@ ENDS = (2 * WINDOW + 3, 2 * WINDOW + 4, 2 * WINDOW + 5, 5 * WINDOW)  # a prompt,
 ON_GPU, ON_CPU, REFUSED = "runs wholly on the GPU", "leaves operators to the CPU", "is refused"
 ALONE = "runs wholly on the GPU, but one sequence at a time"
 WRONG, FAILED, UNBUILT = "gives wrong logits", "fails with no clear error", "was not tried: no tiny model of it worked"
+_SLOW_IMPORTS = ["torch._dynamo", "torch._export.utils", "vk_llm.engine_export", "vkcore.compiler.pipeline"]
 
 
 @torch.no_grad()
 def verdict_on(kind: str) -> tuple[str, str]:
     """One of the verdicts above, and its details."""
+    torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     try:
@@ -77,18 +80,26 @@ def table(results: dict[str, list[str]]) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _verdict_apart(kind: str) -> tuple[str, str]:
+    """In a process of its own, so that one model's crash or memory ends with it."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        try:
+            return pool.submit(verdict_on, kind).result()
+        except BrokenProcessPool:
+            return FAILED, "its process died"
+
+
 def main() -> None:
     path, kinds = Path(sys.argv[1]), sys.argv[2:]
     results = json.loads(path.read_text()) if path.exists() else {}
-    for kind in kinds or [kind for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if kind not in results]:
-        # A process for each, so that one model's crash or memory stays its own. A fork needs no second import.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-            try:
-                results[kind] = pool.submit(verdict_on, kind).result()
-            except BrokenProcessPool:
-                results[kind] = FAILED, "its process died"
-        print(f"{kind} {results[kind][0]}: {results[kind][1][:300]!r}", flush=True)
-        path.write_text(json.dumps(results, indent=1))
+    kinds = kinds or [kind for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if kind not in results]
+    multiprocessing.set_forkserver_preload(_SLOW_IMPORTS)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        jobs = {pool.submit(_verdict_apart, kind): kind for kind in kinds}
+        for job in as_completed(jobs):
+            verdict, details = results[jobs[job]] = job.result()
+            print(f"{jobs[job]} {verdict}: {details[:300]!r}", flush=True)
+            path.write_text(json.dumps(results, indent=1))
     PAGE.write_text(PAGE.read_text("utf-8").partition(MARK)[0] + MARK + "\n" + table(results), "utf-8")
     if any(verdict in (WRONG, FAILED) for verdict, _ in results.values()):
         raise SystemExit("Some models are wrong, or fail with no clear error.")
