@@ -76,6 +76,14 @@ def test_an_assumed_length_is_refused_however_the_size_was_declared(options):
     assert served_sizes(SMALL_SIZES["length of a head"][0], **options) == FROM_2
 
 
+def test_sizes_keep_the_names_of_their_dims_and_never_share_one():
+    half, inputs = Dim("half", max=40), (torch.ones(4, 3), torch.ones(5, 3), torch.ones(6, 7))
+    shapes = ({0: 2 * half, 1: Dim("s2")}, {0: 2 * half + 1, 1: Dim("s2")}, {0: Dim.AUTO, 1: Dim("größe")})
+    module = module_of(lambda x, y, z: (torch.cat([x, y]), z.flatten()))
+    graph = vkcore.compile(module, inputs, dynamic_shapes=shapes).graph
+    assert [str(list(value.shape)) for value in graph.outputs] == ["[4*half + 1, s2]", "[größe*s2_]"]
+
+
 def test_two_sizes_that_are_small_together():
     def function(x):
         return x.sum() + (5 if x.numel() > 1 else 0)
@@ -84,7 +92,7 @@ def test_two_sizes_that_are_small_together():
     with vkcore.load(vkcore.compile(module_of(function), (rows(3),), dynamic_shapes=shapes)) as model:
         for x in (rows(1), rows(3)[:, :1]):
             assert_same(model(x), function(x))
-        with pytest.raises(VkcoreError, match="s0 != 1 or s1 != 1"):
+        with pytest.raises(VkcoreError, match="rows != 1 or columns != 1"):
             model(torch.ones(1, 1))
 
 
@@ -191,6 +199,6 @@ def test_the_same_calls_with_another_outcome_are_refused_in_any_library(forward,
     module.register_buffer("total", torch.zeros(4))
     program = vkcore.compile(module, (rows(3),), dynamic_shapes=({0: Dim("rows", min=1)},))
     with vkcore.load(program) as model:
-        with pytest.raises(VkcoreError, match="s0 != 1"):
+        with pytest.raises(VkcoreError, match="rows != 1"):
             model(rows(1))
         assert_same((model(rows(2)), torch.as_tensor(model.read_buffer("total"))), (module(rows(2)), module.total))

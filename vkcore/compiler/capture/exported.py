@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import re
 from collections.abc import Iterator
 from itertools import combinations
 from typing import Any
@@ -48,6 +49,19 @@ def fake_mode_of(program: ExportedProgram) -> Any:
         return mode
     modes = (getattr(node.meta.get("val"), "fake_mode", None) for node in reversed(program.graph.nodes))
     return next(filter(None, modes), None)
+
+
+def dim_names(program: ExportedProgram) -> dict[Any, str]:
+    """The name of the Dim that each symbol stands for. `Dim.AUTO` has none, and a .pt2 file keeps none."""
+    env: Any = getattr(fake_mode_of(program), "shape_env", None)
+    names: dict[Any, str] = {}
+    for source, text in env.source_name_to_debug_name.items() if env else ():
+        if (symbol := env.source_to_var.get(source)) is not None:
+            # A derived Dim is named by its formula, such as "2*n + 1", and its symbol is replaced likewise.
+            roots, words = env.replace(symbol).free_symbols, re.findall(r"[^\W\d]\w*", text)
+            if len(roots) == len(words) == 1:
+                names.setdefault(*roots, *words)
+    return names
 
 
 def sharing_memory(program: ExportedProgram) -> Iterator[tuple[str, str]]:

@@ -10,7 +10,7 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from vkcore.compiler.capture.exported import inputs_of, stored_tensors
+from vkcore.compiler.capture.exported import dim_names, inputs_of, stored_tensors
 from vkcore.compiler.capture.symbolic import derived_size
 from vkcore.compiler.capture.tracing import Traced
 from vkcore.compiler.importer import control_flow, strides
@@ -75,6 +75,7 @@ class Importer(Builder):
     def __init__(self, traced: Traced) -> None:
         super().__init__(traced.program.range_constraints)
         self.traced, self.exported = traced, traced.program
+        self.sizes.given_names = dim_names(traced.original)
         self.stored = stored_tensors(traced.program)
         # What a write may name: a buffer's path, or an input's name. One name may be both.
         self.buffers: dict[str, Value] = {}

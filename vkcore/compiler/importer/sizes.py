@@ -18,6 +18,7 @@ class Sizes:
     def __init__(self, graph: Graph, ranges: dict[Any, Any]) -> None:
         self._graph, self._ranges = graph, ranges
         self.known: dict[Any, Value] = {}  # for each expression, the scalar that holds it
+        self.given_names: dict[Any, str] = {}  # by symbol, the name of the user's Dim
         self._exprs: dict[Dim, Any] = {}
         self._probed: dict[tuple[Dim, int], int] = {}
         self._order: dict[Any, int] = {}
@@ -31,15 +32,22 @@ class Sizes:
         return int(expr) if expr.is_number else self.named(expr, size.node.hint)
 
     def named(self, expr: Any, example: int | None) -> Dim:
-        # Export's names for symbols vary from run to run; ours follow the order of appearance.
+        # Export's names for symbols vary from run to run. Ours are the user's, or follow the order of appearance.
         for symbol in sorted(expr.free_symbols - self._names.keys(), key=str):
             self._order[symbol] = len(self._order)
-            self._names[symbol] = sympy.Symbol(f"s{self._order[symbol]}", **symbol.assumptions0)
+            self._names[symbol] = sympy.Symbol(self._name_of(symbol), **symbol.assumptions0)
         if expr not in self._texts:
             self._texts[expr] = str(expr.xreplace(self._names))
         dim = Dim(self._texts[expr], example)
         self._exprs[dim] = expr
         return dim
+
+    def _name_of(self, symbol: Any) -> str:
+        """No two symbols share a name, since Dims with the same text count as equal."""
+        name = self.given_names.get(symbol, f"s{self._order[symbol]}")
+        while name in map(str, self._names.values()):
+            name += "_"
+        return name
 
     def bounds(self, symbol: Any) -> tuple[int | None, int | None]:
         found = self._ranges.get(symbol)
