@@ -63,7 +63,7 @@ def program(tmp_path_factory):
 def test_inspect_shows_signature_partitions_fusions_memory_and_reasons(cli, program):
     text = cli("inspect", program, "--measure").out
     for expected in [
-        r"input +x +float32\[(\w+), 16\][\s\S]*size +\1 +from 3 to 40",
+        r"input +x +float32\[n, 16\][\s\S]*size +n +from 3 to 40",
         rf"output +{re.escape(MARKUP)} +float64",
         r"GPU 1 .*\n +PyTorch +2 ",
         r"5 +aten.linear.default \+ epilogue +vk-aten",
@@ -77,7 +77,7 @@ def test_inspect_shows_signature_partitions_fusions_memory_and_reasons(cli, prog
 def test_page_is_self_contained_folded_and_keeps_names_as_text(cli, program):
     assert cli("inspect", program, "--html", "page.html").status == 0
     page = Page(Path("page.html").read_text("utf-8"))
-    assert "svg" in page.tags and not page.tags & {"script", "img", "link", "b"}
+    assert "svg" in page.tags and not page.tags & {"img", "link", "b"}
     assert not page.attributes & {"src", "href"}
     assert page.texts.count("linear + epilogue") == page.texts.count("\u00d75") == 1
     assert {MARKUP, "<b>.vkp", "vk-aten", "PyTorch, on the CPU"} <= set(page.texts)
@@ -112,3 +112,24 @@ def test_layout_overlaps_nothing_and_keeps_every_edge():
         return box if box.width else origin(box.sources[0])
 
     assert {box: list(map(origin, box.sources)) for box in boxes} == edges
+
+
+def test_a_deep_layout_does_not_drift_sideways():
+    boxes = [layout.Box(100), layout.Box(100)]
+    for _ in range(300):
+        mask, x = boxes[0], boxes[-1]
+        left, right = layout.Box(100, [x]), layout.Box(100, [x])
+        both = layout.Box(100, [left, right])
+        masked = layout.Box(100, [both, mask])
+        boxes += [left, right, both, masked, layout.Box(100, [masked, x])]
+    assert max(box.x for row in layout.place(boxes) for box in row) < 600
+
+
+def test_layout_grows_with_the_edges_however_long_they_are():
+    boxes = [layout.Box(50)]
+    for _ in range(2000):
+        boxes.append(layout.Box(50, list(dict.fromkeys([boxes[-1], boxes[0]]))))
+    last = layout.Box(50, boxes[1:])
+    assert sum(map(len, layout.place([*boxes, last]))) < 3 * len(boxes)
+    assert len(last.sources) == layout.LONGEST_LANE + 1 and len(last.sources + last.far_sources) == 2000
+    assert not any(box.far_sources for box in boxes)

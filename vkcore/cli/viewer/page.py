@@ -1,61 +1,51 @@
-"""The page that `vkcore inspect --html` writes: one file, with no script and nothing to fetch."""
+"""The page that `vkcore inspect --html` writes: one file, with nothing to fetch."""
 
+from base64 import b64encode
+from hashlib import sha256
 from html import escape
+from pathlib import Path
 
 from vkcore.cli.summary import Section, headline
 from vkcore.cli.viewer.picture import draw
 from vkcore.program.program import Program
 
-_STYLE = """
-:root { color-scheme: light dark; --faint: color-mix(in srgb, CanvasText 62%, Canvas); }
-body { margin: 0; padding: 1.5rem; font: 14px/1.45 system-ui, sans-serif; overflow-wrap: anywhere; }
-h1 { margin: 0; font-size: 1.4rem; }
-h2 { margin: 1.4rem 0 .4rem; font-size: 1rem; }
-p { margin: .3rem 0; color: var(--faint); }
-main { display: flex; flex-wrap: wrap; gap: 0 2rem; align-items: flex-start; }
-aside { flex: 1 1 22rem; min-width: 0; }
-section { flex: 9 1 44rem; min-width: 0; }
-table { border-collapse: collapse; width: 100%; font-size: 13px; }
-th, td { padding: .2rem .8rem .2rem 0; text-align: left; vertical-align: top; overflow-wrap: break-word; }
-th { color: var(--faint); font-weight: normal; }
-td { border-top: 1px solid color-mix(in srgb, CanvasText 12%, Canvas); }
-.number { text-align: right; white-space: nowrap; }
-.scrolls { overflow-x: auto; }
-ul { position: sticky; top: 0; display: flex; flex-wrap: wrap; gap: .4rem; margin: 0; padding: .5rem 0;
-     background: Canvas; }
-li { list-style: none; padding: .1rem .6rem; border: 1.5px solid var(--own); border-radius: 6px;
-     background: color-mix(in srgb, var(--own) 18%, Canvas); }
-svg { display: block; margin: auto; max-width: 100%; font-family: ui-monospace, monospace; }
-path { fill: none; stroke: var(--faint); }
-rect { fill: color-mix(in srgb, var(--own) 18%, Canvas); stroke: var(--own); stroke-width: 1.5; }
-text { fill: CanvasText; font-size: 12px; font-weight: 600; }
-.small { fill: var(--faint); font-size: 10px; font-weight: normal; }
-.count { text-anchor: end; }
-"""
-
 
 def render(name: str, program: Program, sections: list[Section]) -> str:
     picture, colours = draw(program)
     legend = "".join(f'<li style="--own:{colour}">{escape(owner)}</li>' for owner, colour in colours.items())
+    style, script = (Path(__file__).with_suffix(suffix).read_text("utf-8") for suffix in (".css", ".js"))
+    # The browser runs this one script and no other, whatever names the file holds.
+    digest = b64encode(sha256(script.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
 <title>{escape(name)}</title>
-<style>{_STYLE}</style>
+<style>{style}</style>
+<aside>
 <h1>{escape(name)}</h1>
 <p>{escape(headline(program))}</p>
+{"".join(_table(section) for section in sections if section.rows)}
+</aside>
 <main>
-<aside>{"".join(_table(section) for section in sections if section.rows)}</aside>
-<section>
-<h2>Graph</h2>
-<p>Data flows down. A stack stands for the same op in repeated layers. Weights, buffers and sizes are not drawn:
-point at an op to see all that it reads.</p>
-<ul>{legend}</ul>
-<div class="scrolls">{picture}</div>
-</section>
+<header>
+<nav>
+<input id="search" type="search" aria-label="Search" placeholder="Find an op, module, weight or shape">
+<output id="found"></output>
+<button id="zoom-out" aria-label="Zoom out">&minus;</button>
+<button id="zoom-in" aria-label="Zoom in">+</button>
+<button id="fit">Fit width</button>
+</nav>
+<ul id="legend">{legend}</ul>
+<p>Data flows down. A stack is the same op in repeated layers, and a dashed stub leads to an op far away.
+Click an op to see all that it reads, weights too. Drag to move, and Ctrl+scroll to zoom.</p>
+</header>
+<div id="view" tabindex="0">{picture}</div>
+<div id="details" hidden><div id="about"></div><div id="sources"></div><div id="readers"></div></div>
 </main>
+<script>{script}</script>
 </html>
 """
 
