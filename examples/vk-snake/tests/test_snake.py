@@ -1,6 +1,6 @@
 import pytest
 import torch
-from vk_snake import fused, ops
+from vk_snake import distance, fused, ops
 
 from vkcore import testing
 
@@ -55,6 +55,21 @@ def test_pass_drops_repeated_relus_unless_told_not_to():
     testing.assert_does_not_fire("vk-snake", lambda x: x.relu().relu(), (x,), keep_repeated_relu=True)
 
 
+def test_distance_is_fused_at_every_width_and_dtype():
+    shapes = [[(3, 1, width), (2, width)] for width in (0, 1, 255, 257, 3000)] + [[(9,), ()], [(0, 4), (4,)]]
+    program = testing.assert_matches_over(distance.distance, shapes, ["float32", "float16"], elementwise=True)
+    assert program.report.ops == {distance.OP: 14}
+
+
+def test_distance_follows_strides_keeps_nan_to_its_row_and_takes_only_the_last_axis():
+    a, b = torch.randn(300, 3), torch.randn(300)
+    a[299, 1] = torch.nan
+    testing.assert_fires("vk-snake", lambda a, b: distance.distance(a.T, b), (a, b), elementwise=True)
+    testing.assert_does_not_fire("vk-snake", lambda a, b: ((a.T - b) ** 2).sum(0), (a, b))
+    testing.assert_does_not_fire("vk-snake", distance.distance, (b[0], b[1]))
+
+
 def test_resize_function():
     cases = [[torch.ones(shape) for shape in case] for case in [*SHAPES, [(3,), (4,)]]]
     testing.assert_resizes(fused.OP, fused.snake, cases)
+    testing.assert_resizes(distance.OP, distance.distance, cases[1:])
