@@ -63,7 +63,9 @@ def test_replies_do_not_depend_on_arrivals_cancellations_or_a_lack_of_pages(llm,
         outputs, count = queue.SimpleQueue(), rng.randint(1, 97 - len(prompt))
         job = llm.submit(Request(prompt, count, logprobs=0), outputs.put)
         asked.append((prompt, count, outputs, job, rng.random() < 0.25))
-        time.sleep(rng.random() / 50)
+        arrival = llm.stats().steps + rng.randrange(4)  # in steps, so that a fast GPU is as crowded as a slow one
+        while (stats := llm.stats()).steps < arrival and stats.running:
+            time.sleep(0)
     for prompt, count, outputs, job, is_cancelled in asked:
         got = [outputs.get(timeout=120) for _ in range(rng.randrange(count) if is_cancelled else count)]
         job.cancel()

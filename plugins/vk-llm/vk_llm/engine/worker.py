@@ -76,7 +76,8 @@ class Worker:
         if len(tokens) > context:
             raise ContextFull(f"The prompt has {len(tokens)} tokens; the context holds {context}.")
         for owner, ids in (("prompt", tokens), ("logit bias", list(request.sampling.logit_bias))):
-            if (stray := next((token for token in ids if not 0 <= token < vocabulary), None)) is not None:
+            if ids and not 0 <= min(ids) <= max(ids) < vocabulary:
+                stray = min(ids) if min(ids) < 0 else max(ids)
                 raise VkcoreError(f"The {owner} has the token {stray}, but the model's are 0 to {vocabulary - 1}.")
         if most is not None and not (isinstance(most, int) and most >= 0):
             raise VkcoreError(f"max_tokens must be an integer of at least 0, not {most!r}.")
