@@ -30,7 +30,7 @@ from vk_llm.sampling import Sampling
 import vkcore
 from vkcore.runtime.vulkan.commands import Fence
 
-PARALLEL, NEW, PROMPT, RUNS = 32, 128, 512, 7
+PARALLEL, NEW, PROMPT, RUNS = 32, 128, 512, 5
 
 
 def median_seconds(run: Callable[[], object]) -> float:
@@ -94,13 +94,13 @@ def measure(shape: str, folder: Path) -> float:
         vkcore.load(variant.program(folder), sizes={"context": CONTEXT}) as model,
     ):
         decoder = Decoder(model, context=CONTEXT, prepare=False)
-        for label, length, new in (("decode", 1, NEW), ("prefill", PROMPT, 1)):
+        for label, length, new in (("decode", 1, NEW), ("prefill", PROMPT, 1), ("both", PROMPT, NEW)):
             runs = (
                 lambda: list(llm.stream(Request(prompt(length), new, ignore_eos=True))),  # noqa: B023
                 lambda: list(decoder.generate(prompt(length), new)),  # noqa: B023
             )
-            ours, before = max(length, new) / np.min([list(map(median_seconds, runs)) for _ in range(2)], 0)
-            print(f"{shape} {label}: engine {ours:,.0f} tokens/s, Decoder {before:,.0f}, ratio {ours / before:.3f}")
+            ours, before = 1000 * np.min([list(map(median_seconds, runs)) for _ in range(2)], 0)
+            print(f"{shape} {label}: engine {ours:.2f} ms, Decoder {before:.2f} ms, relative speed {before / ours:.3f}")
         for size in (1, 8, PARALLEL):
             request = Request([], 4 * NEW, Sampling(0.8), ignore_eos=True)
             step, python = step_costs(llm, lambda: [replace(request, prompt=prompt(1)) for _ in range(size)])  # noqa: B023

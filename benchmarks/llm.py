@@ -5,9 +5,9 @@
 WEIGHTS and WORK are lists with commas. They default to Q4_0, and to decode and prefill. With no argument, all the rows
 of docs/performance.md are timed.
 
-Both sides read the same GGUF file. The weights "int4" are vkcore's own, and have no peer. It times the loop that
-`vkcore generate` runs, by the wall clock, and then checks that run's logits against PyTorch on the dequantized weights.
-All compiling is over before any timing starts.
+Both sides read the same GGUF file. The weights "int4" are vkcore's own, and have no peer. It times vk-llm's `Decoder`
+by the wall clock, and then checks that run's logits against PyTorch on the dequantized weights. All
+compiling is over before any timing starts.
 """
 
 import argparse

@@ -9,6 +9,7 @@ A round of one request each warms the server first. The peer is run twice, and i
 import argparse
 import json
 import random
+import shlex
 import socket
 import statistics
 import subprocess
@@ -20,6 +21,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import gguf_files
@@ -27,21 +29,7 @@ from decoder_shapes import SHAPES
 from llm_programs import Variant
 
 CLIENTS = (1, 8, 32)
-PEER = [
-    "llama-server",
-    "-ngl",
-    "99",
-    "-fa",
-    "on",
-    "-np",
-    "32",
-    "-c",
-    "32768",
-    "--threads-http",
-    "40",
-    "--cache-ram",
-    "0",
-]
+PEER = shlex.split("llama-server -ngl 99 -fa on -np 32 -c 32768 --threads-http 40 --cache-ram 0")
 OURS = [sys.executable, "-m", "vkcore.cli", "serve"]
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 Figures = dict[str, float]
@@ -95,7 +83,7 @@ def load(port: int, clients: int) -> Figures:
         start = time.perf_counter()
         with ThreadPoolExecutor(clients) as pool:
             seeds = [f"{clients}, {requests}, {index}" for index in range(clients)]
-            waits, tokens = zip(*sum(pool.map(partial(client, port, requests), seeds), []), strict=True)  # noqa: RUF017
+            waits, tokens = zip(*chain(*pool.map(partial(client, port, requests), seeds)), strict=True)
     return {"tokens_per_s": sum(tokens) / (time.perf_counter() - start), "first_token_ms": statistics.median(waits)}
 
 
