@@ -39,6 +39,7 @@ def canonicalize(graph: Graph, reshapes: frozenset[str] = ATEN_RESHAPES, *, keep
     for node in graph.find("aten.split_with_sizes.default"):
         _split_into_slices(graph, node)
     seen: dict[Any, Node] = {}
+    numbers: dict[Any, Any] = {}
     for node in graph.nodes:
         if node not in graph or not node.outputs or _is_random(node):
             continue
@@ -46,6 +47,9 @@ def canonicalize(graph: Graph, reshapes: frozenset[str] = ATEN_RESHAPES, *, keep
         same = _unchanged_input(node, reshapes)
         replacements = [same] if same else twin.outputs if twin is not node else None
         if replacements := replacements or (None if keep_codes and widens_codes(node) else _fold(node)):
+            if not node.inputs and all(value.rank == 0 for value in replacements):
+                # Equal numbers become one constant, so that the nodes that read them can be merged too.
+                replacements = numbers.setdefault(_key(node), replacements)
             for old, new in zip(node.outputs, replacements, strict=True):
                 graph.replace(old, new)
             if twin is node:
@@ -94,8 +98,8 @@ def _unchanged_input(node: Node, reshapes: frozenset[str]) -> Value | None:
         source = node.source
     elif node.op in _IDENTITIES:
         source = node[_IDENTITIES[node.op]]
-    elif node.op == "aten.cat.default" and len(node["tensors"]) == 1:
-        source = node["tensors"][0]
+    elif node.op == "aten.cat.default":  # If one tensor has the result's shape, any others are empty.
+        source = next((item for item in node["tensors"] if item.shape == node.output.shape), None)
     elif node.op == "aten.permute.default":
         order = node["dims"]
         source = node["self"] if [axis % len(order) for axis in order] == list(range(len(order))) else None
