@@ -10,7 +10,7 @@ import pytest
 from vkcore.cli import main
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"(?:<!-- from (\S+) -->\n+)?^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # Other pages' commands install, download or measure. .ci/run runs the README's.
 PAGES_WITH_COMMANDS = {"api.md", "writing-a-plugin.md"}
@@ -24,7 +24,13 @@ def each(pages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
 
 
-@each([page for page in PAGES if any(language == "python" for _, language, _ in blocks(page))])
+def with_examples():
+    """Recipes use real models."""
+    pages = [page for page in PAGES if any(language == "python" for _, language, _ in blocks(page))]
+    return [pytest.param(page, marks=[pytest.mark.hub] * (page.parent.name == "recipes")) for page in pages]
+
+
+@each(with_examples())
 def test_examples_run(page, tmp_path, monkeypatch, install):
     monkeypatch.chdir(tmp_path)
     if page.name == "writing-a-plugin.md":

@@ -433,7 +433,7 @@ def test_a_config_cannot_name_code_for_attention(copied, named, used):
     assert building.read_config(copied, recipe)._attn_implementation == used
 
 
-@pytest.mark.parametrize("kind", ["resnet", "t5", "unheard-of"])
+@pytest.mark.parametrize("kind", ["resnet", "detr", "unheard-of"])
 def test_unsupported_architectures(run, copied, kind):
     edit_json(copied / "config.json", model_type=kind)
     with pytest.raises(VkcoreError, match=f"unsupported architecture.*{kind}"):

@@ -19,6 +19,7 @@ from vk_llm.entries import Built
 from vk_llm.errors import CHECK_FILES, ContextTooLong, failing_as
 from vk_llm.formats import StoredModel
 from vk_llm.recipe import MAX_CONTEXT, Recipe
+from vk_llm.seq2seq.export import compile_seq2seq
 from vk_llm.stacks import stacks_in_files
 from vk_llm.text import Codec
 from vkcore import VkcoreError
@@ -39,13 +40,21 @@ def read_config(folder: Path, recipe: Recipe) -> Any:
     reader_for(name, fields)
     if has_code and not is_builtin and not recipe.trust_remote_code:
         raise VkcoreError(f"{name} brings its own Python code. If you trust it, pass --trust-remote-code.")
-    if not (is_builtin or has_code) or fields.get("is_encoder_decoder"):
+    with failing_as(f"Cannot read the config.json of {name}", CHECK_FILES):
+        is_known = is_builtin or has_code or model_classes.reads_text_with_encoder(kind)
+        config = is_known and transformers.AutoConfig.from_pretrained(
+            folder, trust_remote_code=recipe.trust_remote_code
+        )
+    has_encoder = config and config.is_encoder_decoder
+    if has_encoder and not model_classes.reads_text_with_encoder(kind) and model_classes.reads_speech(kind):
+        raise VkcoreError(f"{name} reads speech, not text. Use `vkcore transcribe`, which vk-transcribe adds.")
+    if not (model_classes.reads_text_with_encoder(kind) if has_encoder else is_builtin or has_code):
         raise VkcoreError(
-            f"{name} has an unsupported architecture: Transformers {transformers.__version__} knows no decoder-only "
+            f"{name} has an unsupported architecture: Transformers {transformers.__version__} knows no "
             f"language model of type {kind!r}. Choose another model, or upgrade Transformers."
         )
-    with failing_as(f"Cannot read the config.json of {name}", CHECK_FILES):
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=recipe.trust_remote_code)
+    if has_encoder and (recipe.calibrate or fields.get("quantization_config")):
+        raise VkcoreError(f"{name} has an encoder, so it needs float weights and no --calibrate. Use only --quantize.")
     _choose_own_kernels(config)
     return config
 
@@ -89,10 +98,13 @@ def build(folder: Path, config: Any, recipe: Recipe) -> Built:
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
         reader = checkpoint_reader(folder, recipe)
         with failing_as(f"Cannot load the weights of {name}", CHECK_FILES):
-            model = reader.load(folder, config, trust) if reader else _load_floats(folder, config, recipe)
+            model = reader.load(folder, config, trust) if reader else load_floats(folder, config, recipe)
             if reader and (folder / "generation_config.json").exists():
                 model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
         codec = codec_of(tokenizer, model.generation_config.eos_token_id)
+        if config.is_encoder_decoder:
+            # The tokenizer is tried, since Transformers overrules clean_up_tokenization_spaces for some.
+            codec.tidies_spaces = " ," not in tokenizer.decode(tokenizer.encode("a , a", add_special_tokens=False))
         return _compile(model, codec, reader is not None, "fp16" if reader else "fp32", recipe, begin)
 
 
@@ -112,19 +124,20 @@ def build_stored(stored: StoredModel, recipe: Recipe) -> Built:
         return _compile(model, codec, stored.is_quantized, stored.precision, recipe, begin)
 
 
-def _load_floats(folder: Path, config: Any, recipe: Recipe) -> Any:
+def load_floats(folder: Path, config: Any, recipe: Recipe) -> Any:
     name = recipe.source.name
     with stacks_in_files():
         model, loading = model_classes.auto_class(config).from_pretrained(
             folder,
             config=config,
-            dtype="auto",
+            dtype="float32" if config.is_encoder_decoder else "auto",
             trust_remote_code=recipe.trust_remote_code,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that the error below can name the weight
         )
     if missing := sorted(loading["missing_keys"]):
-        raise VkcoreError(f"{name} lacks weights of a causal language model, such as {missing[0]}. {CHECK_FILES}")
+        kind = "an encoder-decoder" if config.is_encoder_decoder else "a causal language"
+        raise VkcoreError(f"{name} lacks weights of {kind} model, such as {missing[0]}. {CHECK_FILES}")
     if unfit := sorted(loading["mismatched_keys"]):
         raise VkcoreError(f"The weights of {name} do not fit its config.json, such as {unfit[0][0]}. {CHECK_FILES}")
     return model
@@ -141,7 +154,6 @@ def _compile(
     default_precision = own_precision if recipe.quantize == "none" else "fp16"
     precision, longest = recipe.precision or default_precision, _longest_context(model.config)
     options: dict[str, Any] = {"precision": precision, "max_context": longest, "progress": begin}
-    options["is_for_one"] = recipe.parallel == 1
     if recipe.quantize != "none" and is_quantized:
         console.note(f"The weights are already quantized, so --quantize {recipe.quantize} leaves them as they are.")
     elif recipe.quantize != "none":
@@ -151,6 +163,10 @@ def _compile(
 
             options["calibration"] = sample_text(model, codec, begin)
     default_context = min(DEFAULT_CONTEXT, _positions(model.config))
+    if model.config.is_encoder_decoder:
+        program = compile_seq2seq(model, context=recipe.context or default_context, **options)
+        return Built(program, codec, default_context, default_precision)
+    options["is_for_one"] = recipe.parallel == 1
     try:
         program = compile_engine(model, context=recipe.context or default_context, **options)
     except ContextTooLong as error:
@@ -161,13 +177,19 @@ def _compile(
 
 
 def codec_of(tokenizer: Any, end_ids: int | list[int] | None) -> Codec:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if hasattr(tokenizer, "spm_source"):
+        from vk_llm.seq2seq.two_languages import converted
+
+        with failing_as("Cannot read the model's SentencePiece files", CHECK_FILES):
+            backend = converted(tokenizer)
     # Where its files are missing, Transformers makes a tokenizer that knows only special tokens.
-    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+    if backend is None or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise VkcoreError("The model has no usable tokenizer. Put its tokenizer.json in the model's folder.")
     stops = {tokenizer.eos_token_id, *(end_ids if isinstance(end_ids, list) else [end_ids])}
     template = tokenizer.chat_template
     return Codec(
-        tokenizer.backend_tokenizer.to_str(),
+        backend.to_str(),
         template.get("default") if isinstance(template, dict) else template,
         dict(tokenizer.special_tokens_map),
         sorted(stops - {None}),

@@ -96,6 +96,7 @@ def generate(
     """Stream a language model's answer to one prompt."""
     from vk_llm import store
     from vk_llm.llm import LLM
+    from vk_llm.seq2seq.layout import Description
     from vk_llm.terminal_replies import Replies
 
     sampling, text = _sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed), _prompt(prompt, prompt_file)
@@ -109,7 +110,8 @@ def generate(
     if not (raw or codec.chat_template):
         if templated:
             raise VkcoreError(f"{model} has no chat template. Leave out {templated}.")
-        console.note("The model has no chat template, so it continues the prompt as it is.")
+        if not Description.read(entry.metadata):
+            console.note("The model has no chat template, so it continues the prompt as it is.")
         raw = True
     try:
         if raw:

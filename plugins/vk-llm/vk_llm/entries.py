@@ -68,7 +68,8 @@ def root() -> Path:
 def home_of(recipe: Recipe) -> Path:
     """The folder for a recipe's entries. It is the same for every context and precision."""
     identity = (recipe.source, recipe.quantize, recipe.trust_remote_code, os.environ.get("VKCORE_DISABLE", ""))
-    extras = (recipe.calibrate, str(recipe.lora)) if recipe.calibrate or recipe.lora else ()
+    extras: tuple[Any, ...] = (recipe.calibrate, str(recipe.lora)) if recipe.calibrate or recipe.lora else ()
+    extras += (recipe.builder,) if recipe.builder else ()
     name = Path(recipe.source.name).name[:48].replace(":", "-")  # Windows allows no colon
     return root() / f"{name}-{recipe.quantize}-{_digest(identity + extras)}"
 

@@ -28,7 +28,7 @@ EXAMPLE_LENGTH = 3  # torch.export treats a size as fixed if its example is 1, o
 # Up to this context, sliding-window layers keep every token. A ring saves little there, and it has two costs: attention
 # reads all of it whenever the window wraps, and a prompt that goes back by more than a chunk is partly read again.
 _LONGEST_WITHOUT_RINGS = 8192
-_one_at_a_time = threading.RLock()  # compiling changes attributes of the model and of PyTorch for a while
+one_at_a_time = threading.RLock()  # compiling changes attributes of the model and of PyTorch for a while
 
 
 def compile_decoder(
@@ -81,7 +81,7 @@ def compile_for(
     if callable(progress := options.get("progress")):
         progress("checking the architecture")
     failure = None
-    with _one_at_a_time:
+    with one_at_a_time:
         probe = Probe.of(model)
         texts = None if calibration is None else checked_texts(calibration, probe.vocabulary)
         longest = max_context if context >= EXAMPLE_LENGTH else None

@@ -23,6 +23,8 @@ class Recipe:
     calibrate: bool = False
     lora: Path | None = None  # an adapter's folder, as an absolute path
     parallel: int = 1  # how many sequences are to run at once
+    # For a plugin that compiles another kind of model: a module with `read_config` and `build`, as `building` has.
+    builder: str = ""
 
 
 def recipe_of(

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from vk_llm.spelling import Spelling
+from vk_llm.tidy_spaces import TidySpaces
 
 _LONGEST_CHARACTER = 4  # bytes, in UTF-8
 
@@ -31,7 +32,9 @@ class ReplyText:
         after: Sequence[int] = (),
         stop: Sequence[str] = (),
         keeps_special: Collection[int] = (),
+        tidies_spaces: bool = False,
     ) -> None:
+        self._tidy = TidySpaces() if tidies_spaces else None
         self.is_stopped = False
         self._spelling = spelling = codec.spelling
         self._skipped = spelling.special.difference(keeps_special) if keeps_special else spelling.special
@@ -52,12 +55,15 @@ class ReplyText:
             data = self._unfinished + self._spelling[token]
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._unfinished = data[used:]
+        text = self._tidy.add(text) if self._tidy else text
         return self._before_stop(self._held + text) if self._stops else text
 
     def finish(self) -> str:
         """The text that was held back. A character that was cut off is dropped."""
+        last = self._tidy.finish() if self._tidy and not self.is_stopped else ""
+        last = self._before_stop(self._held + last) if last and self._stops else last
         held, self._held = self._held, ""
-        return held
+        return last + held
 
     def _before_stop(self, text: str) -> str:
         if not self._stop_starts.search(text):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from vk_llm import console, entries
 from vk_llm.engine.engine import Engine
@@ -13,7 +14,11 @@ from vk_llm.engine.loading import load_engine
 from vk_llm.entries import Entry
 from vk_llm.file_source import FileSource
 from vk_llm.recipe import Recipe
+from vk_llm.seq2seq.layout import Description
+from vk_llm.seq2seq.runner import load_seq2seq
 from vkcore import VkcoreError
+
+_Loaded = TypeVar("_Loaded")
 
 
 def find_or_build(recipe: Recipe, device: int | str | None = None) -> Entry:
@@ -23,6 +28,10 @@ def find_or_build(recipe: Recipe, device: int | str | None = None) -> Entry:
 
 
 def load(recipe: Recipe, entry: Entry, device: int | str | None, cache_tokens: int | None = None) -> Engine:
+    return load_with(lambda whole: _load(whole, recipe.parallel, cache_tokens, device), recipe, entry, device)
+
+
+def load_with(loader: Callable[[Entry], _Loaded], recipe: Recipe, entry: Entry, device: int | str | None) -> _Loaded:
     """If the program does not load because its file is damaged, it is compiled again."""
     if entry.cpu_ops:
         console.note(f"These ops run in PyTorch, on the CPU, which is slow: {', '.join(entry.cpu_ops)}.")
@@ -31,16 +40,20 @@ def load(recipe: Recipe, entry: Entry, device: int | str | None, cache_tokens: i
         if not all(op.startswith("vk_llm.") for op in own_ops):
             importlib.import_module("vk_llm.stand_ins").installed()  # Importing a plugin's stand-ins defines their ops.
     try:
-        return _load(entry, recipe.parallel, cache_tokens, device)
+        return loader(entry)
     except VkcoreError:
         if entry.is_whole():
             raise
     console.note("The compiled model in the cache is damaged.")
-    return _load(_build(recipe, device), recipe.parallel, cache_tokens, device)
+    return loader(_build(recipe, device))
 
 
 def _load(entry: Entry, parallel: int, cache_tokens: int | None, device: int | str | None) -> Engine:
+    if (description := Description.read(entry.metadata)) and (ignored := ", ".join(description.ignored)):
+        console.note(f"These settings of the model's generation config are not applied: {ignored}.")
     with console.progress("Loading") as advance:
+        if description:
+            return load_seq2seq(entry.path, entry.metadata, entry.context, device, advance)
         engine = load_engine(entry.path, entry.metadata, entry.context, parallel, cache_tokens, device, advance)
     if (slots := engine.runner.slots) < parallel and engine.runner.layout.page_size:
         console.note(f"The device has room for the state of only {slots} sequences at a time.")
@@ -80,12 +93,17 @@ def _compile(recipe: Recipe, location: Path, device: int | str | None) -> Entry:
         stored = recipe.source.read(location)
         fitting.check_fit(stored.config, recipe, device, stored.is_quantized, stored.precision)
         return entries.write(recipe, key, building.build_stored(stored, recipe))
-    config = building.read_config(location, recipe)
+    if recipe.builder:
+        with _needing_torch():
+            builder = importlib.import_module(recipe.builder)
+        config = builder.read_config(location, recipe)
+    else:
+        builder, config = building, building.read_config(location, recipe)
     building.check_context(config, recipe.context)
     fitting.check_fit(config, recipe, device, building.checkpoint_reader(location, recipe) is not None, "fp32")
     recipe.source.fetch_weights(location)
     key = entries.key_of(recipe, location)
-    return entries.write(recipe, key, building.build(location, config, recipe))
+    return entries.write(recipe, key, builder.build(location, config, recipe))
 
 
 @contextmanager

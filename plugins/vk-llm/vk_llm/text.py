@@ -32,6 +32,7 @@ class Codec:
     chat_template: str | None
     special_tokens: dict[str, Any]  # such as bos_token, for the template
     stop_ids: list[int]
+    tidies_spaces: bool = False  # whether replies lose the spaces ahead of punctuation
 
     def encode(self, text: str, *, add_special_tokens: bool = True, context: int | None = None) -> list[int]:
         """The text's token ids. Raises ContextFull if there are more than `context` of them."""

@@ -24,6 +24,8 @@ _FEWEST_KEYS, _KEYS_GROWTH = 1024, 4
 
 
 class Runner:
+    continues_prompts = True  # whether a reply goes on from its prompt, in one text
+
     def __init__(self, model: Model, context: int, slots: int) -> None:
         abilities, self.layout = Abilities.read(model.metadata), Layout.read(model.metadata)
         assert abilities
@@ -35,6 +37,10 @@ class Runner:
         self._widths = [-(-count // size) if size else 0 for count in keys]
         self._inputs = StepInputs(slots, size, self._widths[-1])
         self._masks = np.zeros((slots, -(-self.layout.vocabulary // 32)), np.int32)
+
+    def longest(self, prompt_length: int) -> int:
+        """The most tokens of a prompt and its reply. The last token of a reply is never read, so it needs no room."""
+        return self.context + 1
 
     def prepare(self, prompt_length: int | None = None, progress: Callable[[int, int], None] | None = None) -> None:
         """Makes the plans and pipelines of every step, or only those that one prompt of that length starts with."""

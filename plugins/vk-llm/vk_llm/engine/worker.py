@@ -49,8 +49,11 @@ class Worker:
 
     def submit(self, request: Request, listener: Listener) -> Job:
         sequence, codec, loop = self._sequence(request), self._codec, self._loop
-        after = sequence.tokens if request.continues else ()
-        text = ReplyText(codec, after=after, stop=request.stop, keeps_special=request.keeps_special)
+        after = sequence.tokens if request.continues and self.engine.runner.continues_prompts else ()
+        tidies = codec.tidies_spaces and not request.grammar
+        text = ReplyText(
+            codec, after=after, stop=request.stop, keeps_special=request.keeps_special, tidies_spaces=tidies
+        )
         # A grammar allows nothing but an end once its text is complete.
         stop_ids = frozenset(() if request.ignore_eos and not request.grammar else codec.stop_ids)
         with loop.lock:
@@ -84,8 +87,8 @@ class Worker:
         if not isinstance(request.stop, list | tuple) or not all(isinstance(text, str) for text in request.stop):
             raise VkcoreError("stop must be a list of strings.")
         settings_row(request.sampling, 0, logprobs=request.logprobs, is_masked=False)
-        # The last token of a reply is never read, so it needs no room.
-        return Sequence(tokens, context + 1 if most is None else min(len(tokens) + most, context + 1))
+        longest = self.engine.runner.longest(len(tokens))
+        return Sequence(tokens, longest if most is None else min(len(tokens) + most, longest))
 
 
 class _Loop:
