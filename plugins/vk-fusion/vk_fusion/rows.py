@@ -10,8 +10,8 @@ from vkcore.plugin import Graph, Node, PassContext, Value, map_values
 
 def hoist_slices(graph: Graph, context: PassContext) -> int:
     """Moves a slice ahead of each op that computes its rows independently, if only such slices read its result."""
-    count = 0
-    for node in reversed(graph.nodes):
+    count, places = 0, {node: place for place, node in enumerate(graph.nodes)}
+    for node in reversed(list(places)):
         if len(node.outputs) != 1 or graph.leaves(node.output) or node not in graph:
             continue
         whole, cuts = node.output, list(node.output.users)
@@ -32,11 +32,14 @@ def hoist_slices(graph: Graph, context: PassContext) -> int:
             for value in narrow.values():
                 graph.remove(cast(Node, value.producer))
             continue
-        graph.insert(narrowed)
+        places[graph.insert(narrowed)] = places[node]
         for cut in cuts:
             graph.replace(cut.output, narrowed.output)
             graph.remove(cut)
         count += 1
+    if count:
+        # Projections are merged in their order. If that changed, graphs of one model could not share the merged weight.
+        graph.reorder(sorted(graph.nodes, key=lambda node: places.get(node, len(places))))
     return count
 
 
