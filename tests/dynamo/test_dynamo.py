@@ -13,15 +13,6 @@ from vkcore.runtime.vulkan.device import open_device
 from vkcore.testing import assert_same
 
 
-@pytest.fixture(autouse=True)
-def programs(monkeypatch):
-    """The programs that the backend compiles."""
-    made, compile = [], vkcore.compile
-    monkeypatch.setattr(vkcore, "compile", lambda *args, **kwargs: made.append(compile(*args, **kwargs)) or made[-1])
-    torch._dynamo.reset()
-    return made
-
-
 def on_vulkan(model, **arguments):
     return torch.compile(model, backend="vkcore", **{"options": {"fallback": False}} | arguments)
 
@@ -66,7 +57,11 @@ def test_weights_are_never_stale(programs):
         for _ in range(2):
             assert_same(compiled(x), model(x))
     assert len(programs[0].graph.inputs) == 1, "weights that stand still are compiled in"
-    assert len(programs) == 5, "weights that keep changing stop causing compiles"
+    count = len(programs)
+    for edit in edits:
+        edit()
+        assert_same(compiled(x), model(x))
+    assert len(programs) == count, "weights that keep changing stop causing compiles"
 
 
 LARGE_EDITS = {
@@ -203,3 +198,35 @@ def test_a_bad_index_is_reported_and_the_next_call_works():
 def test_unknown_options_are_refused():
     with pytest.raises(vkcore.VkcoreError, match="Unknown option: speed"):
         on_vulkan(lambda x: x + 1, options={"speed": 11})(torch.ones(2))
+
+
+def test_every_mode_is_taken_and_an_unknown_one_is_refused():
+    x = torch.randn(3)
+    for mode in torch._inductor.list_mode_options():
+        assert_same(torch.compile(lambda x: x + 1, backend="vkcore", mode=mode)(x), x + 1)
+    with pytest.raises(Exception, match="Unknown mode: 'fastest'"):
+        torch.compile(lambda x: x + 2, backend="vkcore", mode="fastest")(x)
+
+
+@torch.no_grad()
+def test_each_of_many_like_blocks_is_compiled_once_and_freed_with_its_module(programs):
+    gc.collect()
+    used, x = open_device(None).heap_use, torch.randn(3, 1024)
+    blocks, before = [nn.Sequential(nn.Linear(1024, 1024)) for _ in range(6)], sum(used)
+    compiled = on_vulkan(lambda block, x: block(x))
+    for _ in range(3):
+        assert_same([compiled(block, x) for block in blocks], [block(x) for block in blocks])
+    assert [len(program.graph.inputs) for program in programs] == [1] * 6
+    held = sum(used) - before
+    del blocks[1:]
+    gc.collect()
+    assert sum(used) - before <= held - 5 * blocks[0][0].weight.nbytes
+
+
+@torch.no_grad()
+def test_a_new_module_on_every_call_stops_causing_compiles(programs):
+    compiled, x = on_vulkan(lambda block, x: block(x)), torch.randn(3, 4)
+    for _ in range(12):
+        block = nn.Sequential(nn.Linear(4, 4))
+        assert_same(compiled(block, x), block(x))
+    assert len(programs) <= 6

@@ -6,160 +6,92 @@ function that is given the report of each graph when it is compiled, and `hash_w
 
 from __future__ import annotations
 
+import logging
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-import vkcore
-from vkcore.dynamo.results import arranged, layout_of
-from vkcore.dynamo.views import example_of, keeping_aliases
-from vkcore.dynamo.watch import WeightWatch
+from vkcore.dynamo.compiled import MAX_RECOMPILES, Compiled, Settings
+from vkcore.dynamo.interface import Interface
+from vkcore.dynamo.results import arranged
+from vkcore.dynamo.views import keeping_aliases
 from vkcore.errors import VkcoreError
-from vkcore.runtime.loader import Options
-from vkcore.runtime.model import Model, is_checking
 
-_MAX_RECOMPILES = 3  # after this many changes of the weights, they are sent on every call instead
-_FIXED_MODELS_KEPT = 8
-_OWN_OPTIONS = ("device", "check", "report", "hash_weights")
+_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
+_MAX_MODULES = 256  # that one graph is compiled for
+_log = logging.getLogger(__name__)
 
 
 def backend(
-    graph: torch.fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None, **rest: Any
+    graph: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str = "default",
 ) -> Callable[..., Any]:
-    if rest:
-        raise VkcoreError(f"The vkcore backend takes options=, not {', '.join(rest)}=.")
-    if not callable((options or {}).get("report", print)):
-        raise VkcoreError("The option report takes a function, such as print or a list's append.")
-    weights = [index for index, item in enumerate(example_inputs) if _is_weight(item)]
-    return keeping_aliases(graph, lambda part: _Runner(part, weights, options or {}))
+    """All modes are the same here: vkcore always replays recorded commands, and it searches for no kernel."""
+    if mode not in _MODES:
+        raise VkcoreError(f"Unknown mode: {mode!r}. torch.compile has {', '.join(_MODES)}.")
+    settings = Settings.of(options or {})
+    pairs = zip(graph.graph.find_nodes(op="placeholder"), example_inputs, strict=True)
+    weights = [index for index, (node, item) in enumerate(pairs) if _is_weight(node, item)]
+    marked = [index for index, item in enumerate(example_inputs) if _is_marked_static(item)]
+    return keeping_aliases(graph, lambda part: _Runner(Interface(part, weights, marked), settings))
 
 
-def _is_weight(item: Any) -> bool:
-    """Dynamo passes a module's parameters and buffers as inputs, and marks them."""
-    return isinstance(item, torch.nn.Parameter) or hasattr(item, "_dynamo_static_input_type")
+def _is_marked_static(item: Any) -> bool:
+    return hasattr(item, "_dynamo_static_input_type")
 
 
-class _WithWeights(torch.nn.Module):
-    """Dynamo's graph with some inputs as buffers, and with the sizes that it passes read from their tensors."""
-
-    def __init__(self, runner: _Runner, args: Sequence[Any]) -> None:
-        super().__init__()
-        self.graph, self.count = runner.graph, len(args)
-        self.passed, self.sizes, self.weights = runner.passed, runner.sizes, runner.weights
-        for index in self.weights:
-            self.register_buffer(f"input{index}", args[index].detach().cpu())
-
-    def forward(self, *passed: Any) -> Any:
-        args = dict(zip(self.passed, passed, strict=True))
-        args |= {index: getattr(self, f"input{index}") for index in self.weights}
-        args |= {index: args[source].shape[axis] for index, (source, axis) in self.sizes.items()}
-        return self.graph(*map(args.get, range(self.count)))
+def _is_weight(node: torch.fx.Node, item: Any) -> bool:
+    """Dynamo passes a module's tensors as inputs, and marks them. Libraries mark their caches in the same way."""
+    origin = getattr(getattr(node, "_dynamo_source", None), "guard_source", None)
+    is_of_module = "NN_MODULE" in getattr(origin, "name", "NN_MODULE")
+    return isinstance(item, torch.nn.Parameter) or (_is_marked_static(item) and is_of_module)
 
 
 class _Runner:
-    """Runs one of Dynamo's graphs, compiled at its first call.
+    """Runs one of Dynamo's graphs.
 
-    Weights are compiled in, and all graphs share one copy of them on the device. A change to one compiles it again.
+    Dynamo gives all the modules of one class the same graph, as it does the blocks of a transformer. Weights are
+    compiled in, so each module has programs of its own while it lives. A module is known by its largest weight.
     """
 
-    def __init__(self, graph: torch.fx.GraphModule, weights: Collection[int], options: Mapping[str, Any]) -> None:
-        self.graph = graph
-        self._own_options = {name: options.get(name) for name in _OWN_OPTIONS}
-        self._options = {name: item for name, item in options.items() if name not in _OWN_OPTIONS}
-        placeholders = graph.graph.find_nodes(op="placeholder")
-        examples = [example_of(node) for node in placeholders]
-        self._dynamic = [_dynamic_spec(item) for item in examples]
-        axes = {
-            size.node.expr: (index, axis)
-            for index, item in enumerate(examples)
-            for axis, size in enumerate(item.shape if isinstance(item, torch.Tensor) else ())
-            if isinstance(size, torch.SymInt)
-        }
-        self.sizes = {
-            index: axes[item.node.expr]
-            for index, item in enumerate(examples)
-            if isinstance(item, torch.SymInt) and item.node.expr in axes
-        }
-        needed = {index for index, node in enumerate(placeholders) if node.users}
-        self._needed = sorted((needed | {index for index, _ in self.sizes.values()}) - self.sizes.keys())
-        self._choose_weights([index for index in weights if index in needed and not self._dynamic[index]])
-        self._layouts = [layout_of(example_of(item)) for item in graph.graph.output_node().args[0]]
-        switches = graph.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
-        self._grad_mode_after = switches[-1].args[0] if switches else None
-        self._lock = threading.Lock()
-        self._changes = 0
+    # A module that is called this often was worth compiling. It is no global, as modules die after those at exit.
+    _SETTLED_CALLS = 10
 
-    def _choose_weights(self, weights: list[int]) -> None:
-        self.weights = weights
-        self._watch: WeightWatch | None = None
-        self.passed = [index for index in self._needed if index not in weights]
-        self._general: tuple[Any, Model | None] | None = (
-            None  # the sizes that it was traced at, and the model for all sizes
-        )
-        self._fixed: OrderedDict[Any, Model] = OrderedDict()
+    def __init__(self, interface: Interface, settings: Settings) -> None:
+        self._interface, self._settings = interface, settings
+        self._modules: dict[int, tuple[weakref.ref[Any], Compiled]] = {}  # by the id of that weight
+        self._for_any_weights = Compiled(interface, settings, weights=[])
+        self._changes = 0  # that the next new module starts with, as it may only be the last with a new weight
+        self._lock = threading.Lock()
 
     def __call__(self, *args: Any) -> list[Any]:
+        interface = self._interface
         with self._lock:
-            self._notice_changes(args)
-            results = self._run(args)
-        results = [arranged(result, layout) for result, layout in zip(results, self._layouts, strict=True)]
-        if self._grad_mode_after is not None:
-            torch.set_grad_enabled(self._grad_mode_after)
+            results = self._compiled_for(args)(args)
+        results = [arranged(result, layout) for result, layout in zip(results, interface.layouts, strict=True)]
+        if interface.grad_mode_after is not None:
+            torch.set_grad_enabled(interface.grad_mode_after)
         return results
 
-    def _notice_changes(self, args: Sequence[Any]) -> None:
-        if self._watch and self._watch.have_changed([args[index] for index in self.weights]):
-            self._changes += 1
-            self._choose_weights(self.weights if self._changes <= _MAX_RECOMPILES else [])
-        if self._watch is None:
-            self._watch = WeightWatch([args[index] for index in self.weights], bool(self._own_options["hash_weights"]))
+    def _compiled_for(self, args: Sequence[Any]) -> Compiled:
+        modules, largest = self._modules, self._interface.largest_weight
+        if largest is None:
+            return self._for_any_weights
+        if known := modules.get(key := id(args[largest])):
+            return known[1]
+        if self._changes > MAX_RECOMPILES or len(modules) >= _MAX_MODULES:
+            if not self._for_any_weights.calls:
+                _log.warning("vkcore keeps meeting new weights in one graph, and now sends them with each call.")
+            return self._for_any_weights
+        compiled = Compiled(self._interface, self._settings, self._interface.weights, self._changes)
+        modules[key], self._changes = (weakref.ref(args[largest], lambda _: self._forget(key)), compiled), 0
+        return compiled
 
-    def _run(self, args: Sequence[Any]) -> Sequence[Any]:
-        sizes = tuple(item.shape if isinstance(item, torch.Tensor) else repr(item) for item in args)
-        if any(self._dynamic) and sizes not in self._fixed:
-            if self._general is None:
-                try:
-                    self._general = sizes, self._load(args, dynamic=True)
-                except VkcoreError:
-                    self._general = sizes, None
-            traced_at, model = self._general
-            try:
-                if model:
-                    return model(*(args[index] for index in self.passed))
-            except VkcoreError:
-                # Export may have assumed more of the sizes than Dynamo did. A fault of another kind comes again below.
-                if sizes == traced_at:
-                    raise
-        if sizes not in self._fixed:
-            model = self._load(args, dynamic=False)
-            self._fixed[sizes] = model
-            if len(self._fixed) > _FIXED_MODELS_KEPT:
-                self._fixed.popitem(last=False)[1].close()
-        self._fixed.move_to_end(sizes)
-        return self._fixed[sizes](*(args[index] for index in self.passed))
-
-    def _load(self, args: Sequence[Any], dynamic: bool) -> Model:
-        passed = [args[index] for index in self.passed]
-        examples = tuple(item.detach().cpu().clone() if isinstance(item, torch.Tensor) else item for item in passed)
-        shapes = (tuple(self._dynamic[index] for index in self.passed),) if dynamic and passed else None
-        program = vkcore.compile(_WithWeights(self, args), examples, dynamic_shapes=shapes, **self._options)
-        written = {target.name for target in program.graph.updates if target.mutable}
-        if kept := {index for index in self.weights if f"input{index}" in written}:
-            # The module's own buffers must see the writes, so those are inputs after all.
-            self._choose_weights([index for index in self.weights if index not in kept])
-            self._notice_changes(args)
-            return self._load(args, dynamic)
-        own = self._own_options
-        if own["report"]:
-            own["report"](program.report)
-        return Model(program, Options(own["device"], is_checking(own["check"]), shares_weights=True, owns_program=True))
-
-
-def _dynamic_spec(example: Any) -> Any:
-    auto = torch.export.Dim.AUTO
-    if isinstance(example, torch.Tensor):
-        return {axis: auto for axis, size in enumerate(example.shape) if isinstance(size, torch.SymInt)} or None
-    return auto if isinstance(example, torch.SymInt) else None
+    def _forget(self, key: int) -> None:
+        _, compiled = self._modules.pop(key)
+        self._changes = compiled.changes + 1 if compiled.calls < self._SETTLED_CALLS else 0

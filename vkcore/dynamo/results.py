@@ -1,9 +1,11 @@
 """Gives a graph's results the layout, device and gradient flag that they have in eager PyTorch."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from vkcore.dynamo.caches import as_cache, is_row_write
+from vkcore.dynamo.views import example_of
 from vkcore.errors import VkcoreError
 
 
@@ -19,23 +21,34 @@ class _NoGradient(torch.autograd.Function):
         raise VkcoreError("The vkcore backend is for inference, and has no backward pass. Train without it.")
 
 
-def layout_of(example: Any) -> tuple[list[int], torch.device, bool] | None:
-    """A result's axes from the outermost in memory, its device, and whether it needs a gradient."""
-    if not isinstance(example, torch.Tensor):
+class Layout(NamedTuple):
+    order: list[int] | None  # the axes from the outermost in memory, or None if that is their own order
+    device: torch.device
+    needs_gradient: bool
+    is_cache: bool
+
+
+def layout_of(output: Any) -> Layout | None:
+    """`output` is one of a graph's results."""
+    if not isinstance(example := example_of(output), torch.Tensor):
         return None
     strides = [(size.node.hint if isinstance(size, torch.SymInt) else size) for size in example.stride()]
     order = list(range(example.ndim))
     if all(strides):
         order.sort(key=lambda axis: -strides[axis])
-    return order, example.device, example.requires_grad
+    is_cache = any(is_row_write(user) and user.args[0] is output for user in output.users)
+    return Layout(None if order == sorted(order) else order, example.device, example.requires_grad, is_cache)
 
 
-def arranged(result: Any, layout: tuple[list[int], torch.device, bool] | None) -> Any:
+def arranged(result: Any, layout: Layout | None) -> Any:
     """The layout matters because the code after a graph break may take views that no other layout allows."""
     if layout is None:
         return result
-    order, device, needs_gradient = layout
+    order, device, needs_gradient, is_cache = layout
     result = torch.as_tensor(result)
-    if order != sorted(order) or device != result.device:
-        result = torch.empty_permuted(result.shape, order, dtype=result.dtype, device=device).copy_(result)
+    if order or device != result.device:
+        axes = order or range(result.ndim)
+        result = torch.empty_permuted(result.shape, list(axes), dtype=result.dtype, device=device).copy_(result)
+    elif is_cache:
+        result = as_cache(result)
     return _NoGradient.apply([result], torch.empty(0, requires_grad=True)) if needs_gradient else result

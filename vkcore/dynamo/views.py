@@ -21,6 +21,11 @@ def example_of(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, Node) else node
 
 
+def may_be_written(example: torch.Tensor) -> bool:
+    """Dynamo's stand-in for an input has counted the graph's writes to it, unless it is of inference mode."""
+    return example.is_inference() or example._version > 0
+
+
 def _storages(items: Any) -> list[StorageWeakRef]:
     return [StorageWeakRef(x.untyped_storage()) for x in pytree.tree_leaves(items) if isinstance(x, torch.Tensor)]
 
@@ -38,12 +43,15 @@ def keeping_aliases(module: GraphModule, build: Callable[[GraphModule], Function
         return module
     run = _with_views(module, shared, build) if shared else build(module)
     tensors = {index: x for index, x in enumerate(map(example_of, inputs)) if isinstance(x, torch.Tensor)}
-    written = [index for index, x in tensors.items() if x.is_inference() or x._version]
+    written = [index for index, x in tensors.items() if may_be_written(x)]
+    read = tensors.keys() - set(written)
 
     def run_unless_inputs_overlap(*args: Any) -> Any:
         """A functional graph cannot show a write to one input through another, so PyTorch runs such a call."""
-        holders = Counter(_storages([args[index] for index in tensors]))
-        overlap = any(holders[storage] > 1 for storage in _storages([args[index] for index in written]))
+        targets = {args[index].untyped_storage()._cdata for index in written}
+        overlap = len(targets) < len(written) or not targets.isdisjoint(
+            [args[index].untyped_storage()._cdata for index in read]
+        )
         return (module if overlap else run)(*args)
 
     return run_unless_inputs_overlap if written else run

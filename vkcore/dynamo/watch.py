@@ -6,7 +6,7 @@ most of these.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,14 +47,19 @@ def _sample_of(array: np.ndarray) -> tuple[np.ndarray, Any]:
 
 
 class WeightWatch:
-    def __init__(self, weights: Sequence[torch.Tensor], hashes_always: bool) -> None:
-        self._watched, self._hashes_always = list(map(_Watched, weights)), hashes_always
+    def __init__(self, weights: Mapping[int, torch.Tensor], hashes_always: bool) -> None:
+        """`weights` are some of a call's arguments, by position."""
+        self._watched = {index: _Watched(weight) for index, weight in weights.items()}
+        self._hashes_always = hashes_always
 
-    def have_changed(self, weights: Sequence[torch.Tensor]) -> bool:
+    def changed(self, args: Sequence[Any]) -> list[int]:
         """A weight that may have changed is hashed, so that writing the same values again counts as no change."""
-        for index, (watched, weight) in enumerate(zip(self._watched, weights, strict=True)):
-            if self._hashes_always or not watched.looks_the_same(weight):
-                self._watched[index] = _Watched(weight)
-                if self._watched[index].digest != watched.digest:
-                    return True
-        return False
+        doubtful = {
+            index: _Watched(args[index])
+            for index, watched in self._watched.items()
+            if self._hashes_always or not watched.looks_the_same(args[index])
+        }
+        changed = [index for index, now in doubtful.items() if now.digest != self._watched[index].digest]
+        if not changed:  # A change is reported until a new watch is made, so Ctrl-C cannot lose it.
+            self._watched |= doubtful
+        return changed
