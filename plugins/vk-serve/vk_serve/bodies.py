@@ -1,6 +1,5 @@
 """What the bodies of requests may hold."""
 
-import json
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -192,7 +191,7 @@ _B = TypeVar("_B", bound=Body)
 
 def parse(kind: type[_B], data: bytes) -> _B:
     try:
-        fields = from_json(data.decode(json.detect_encoding(data)), allow_inf_nan=False, cache_strings="keys")
+        fields = from_json(data, allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
         raise ApiError(f"The body is not JSON: {error}.") from None
     if not isinstance(fields, dict):

@@ -52,7 +52,10 @@ def plan(body: ChatBody, llm: LLM) -> Plan:
         keeps_special=[token for token, text in codec.added_tokens.items() if text in form.markers],
     )
     choices = [_Choice(index, codec, body.logprobs, form.reader(turn)) for index in range(body.n)]
-    return Plan(requests, choices, "chatcmpl", "chat.completion", "chat.completion.chunk")
+    # OpenAI's client needs the choices to open in order, and counts twice any logprobs that an opening holds.
+    opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+    openings = [{"index": index} | opening for index in range(body.n)]
+    return Plan(requests, choices, "chatcmpl", "chat.completion", "chat.completion.chunk", openings)
 
 
 def _callable(body: ChatBody) -> dict[str, Function]:
@@ -88,12 +91,10 @@ def _compiled(form: Format, turn: Turn, llm: LLM) -> Grammar:
 class _Choice:
     def __init__(self, index: int, codec: Codec, has_logprobs: bool, reader: Reader) -> None:
         self._index, self._codec, self._has_logprobs, self._reader = index, codec, has_logprobs, reader
-        self._has_begun, self._calls = False, 0
+        self._calls = 0
 
     def chunk(self, outputs: Sequence[Output]) -> Json | None:
         delta = self._delta(outputs)
-        if not self._has_begun:
-            self._has_begun, delta = True, {"role": "assistant", "content": ""} | delta
         has_news = delta or self._has_logprobs or outputs[-1].finish
         return self._entry(outputs, delta=delta) if has_news else None
 

@@ -24,6 +24,10 @@ Origins = Annotated[
 ]
 Hosts = Annotated[list[str] | None, typer.Option(metavar="NAME", help="A host name by which clients reach the server.")]
 Name = Annotated[str | None, typer.Option(help="The model's name in the API.  [default: MODEL]")]
+Template = Annotated[
+    typer.FileText | None,
+    typer.Option(metavar="FILE", encoding="utf-8-sig", help="A Jinja chat template, in place of the model's."),
+]
 
 
 def serve(
@@ -37,6 +41,7 @@ def serve(
     allow_origin: Origins = None,
     allow_host: Hosts = None,
     name: Name = None,
+    chat_template: Template = None,
     quantize: commands.Quantization = commands.Quantize.none,
     precision: commands.Activations = None,
     calibrate: commands.Calibrate = False,
@@ -71,6 +76,7 @@ def serve(
         if api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             console.note("Anyone who can reach this machine can use the model. Set --api-key to prevent that.")
         with LLM(model, **options) as llm:
+            llm.codec.chat_template = chat_template.read() if chat_template else llm.codec.chat_template
             server.run(Service(llm, name or model, max_queue), listener, access)
 
 

@@ -34,6 +34,7 @@ class Plan:
     id_prefix: str
     whole_object: str  # the `object` of a reply
     chunk_object: str  # and of a chunk
+    openings: Sequence[Json] = ()  # the entries that a stream begins with
 
 
 def requests_of(

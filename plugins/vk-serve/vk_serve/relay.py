@@ -1,15 +1,14 @@
-"""Sends a backend's answer to a client, and gives it up when the client leaves or stops reading."""
+"""Sends a backend's answer to a client, and gives it up when the client leaves."""
 
 import asyncio
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 
 from pydantic_core import to_json
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from vk_serve import limits
 from vk_serve.errors import ApiError
 from vk_serve.metrics import Metrics
 
@@ -31,7 +30,6 @@ class Relay(Response):
     def __init__(self, pieces: AsyncGenerator[bytes, None], metrics: Metrics) -> None:
         self._pieces, self._metrics = pieces, metrics
         self._status, self._started = _CLIENT_LEFT, time.monotonic()
-        self._sending_since: float | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -47,11 +45,7 @@ class Relay(Response):
         self._metrics.count(self._status, time.monotonic() - self._started)
 
     async def _watch(self, receive: Receive, deadline: asyncio.Timeout) -> None:
-        while self._sending_since is None or time.monotonic() - self._sending_since < limits.STALL_SECONDS:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(limits.STALL_SECONDS / 4):
-                    await receive()  # the body has been read, so this can only tell that the client left
-                break
+        await receive()  # the body has been read, so this can only tell that the client left
         deadline.reschedule(0)
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -68,11 +62,9 @@ class Relay(Response):
         status, last = 200, b""
         try:
             while piece:
-                self._sending_since = time.monotonic()
                 await send({"type": "http.response.body", "body": piece, "more_body": True})
-                self._sending_since = None
                 piece = await anext(self._pieces, b"")
         except ApiError as error:
             status, last = error.status, b"data: %b\n\n" % to_json(error.body)
-        self._status, self._sending_since = status, time.monotonic()
+        self._status = status
         await send({"type": "http.response.body", "body": last})

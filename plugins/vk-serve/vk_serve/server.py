@@ -11,6 +11,7 @@ from vk_llm import console
 from vk_serve import limits
 from vk_serve.app import app_of
 from vk_serve.backend import Backend
+from vk_serve.connection import Connection
 from vk_serve.guard import Access
 from vkcore import VkcoreError
 
@@ -37,6 +38,7 @@ def run(backend: Backend, listener: socket.socket, access: Access) -> None:
     """Serves until SIGTERM or Ctrl-C, and then lets the open requests finish."""
     config = uvicorn.Config(
         app_of(backend, access),
+        http=Connection,
         lifespan="off",
         ws="none",
         log_level="warning",

@@ -100,11 +100,8 @@ class Service:
         chunk = head | {"usage": None} if has_usage else head
         kept: list[list[Output]] = [[] for _ in plan.choices]
         unfinished, generated, cached = len(plan.choices), 0, [0] * len(plan.choices)
-        events: list[Json] = []
+        events = [chunk | {"choices": [entry]} for entry in plan.openings]
         while unfinished:
-            if events:
-                yield _events(events)
-            events = []
             for index, outputs in (await inbox.take()).items():
                 if outputs[-1].finish == "error":
                     raise self._failed(outputs[-1].error, plan)
@@ -115,6 +112,9 @@ class Service:
                     kept[index] += outputs
                 elif entry := plan.choices[index].chunk(outputs):
                     events.append(chunk | {"choices": [entry]})
+            if body.stream and events and unfinished:
+                yield _events(events)
+                events = []
         prompt = sum(len(request.prompt) for request in plan.requests[:: body.n])
         usage = {
             "prompt_tokens": prompt,
