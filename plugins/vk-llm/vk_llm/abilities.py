@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
+from typing import Any
 
 from vk_llm.errors import failing_as
 
@@ -34,8 +35,8 @@ class Abilities:
         if _KEY not in metadata:
             return None
         with failing_as("The program's description of its decoder is damaged", "Compile the model again."):
-            stored = {"rewind": ANY_DISTANCE, "overwritten": [], "steady_length": 0, "switches_once": False}
-            stored |= json.loads(metadata[_KEY])
+            defaults = {"rewind": ANY_DISTANCE, "overwritten": [], "steady_length": 0, "switches_once": False}
+            stored: dict[str, Any] = defaults | json.loads(metadata[_KEY])
             sizes = {field.name: stored[field.name] for field in fields(Abilities)}
             names = sizes.pop("overwritten")
             if not all(isinstance(value, int) for value in sizes.values()) or stored["chunk"] < 1:

@@ -1,4 +1,4 @@
-"""Rotary embeddings whose rates depend on the text's length, once that passes the length that the model was trained for.
+"""Rotary embeddings whose rates depend on the text's length, once that passes the length the model was trained for.
 
 With the type `dynamic` the rates fall with every further token. With `longrope` they switch once, to a second set.
 """
