@@ -38,6 +38,9 @@ def test_examples_run(page, tmp_path, monkeypatch, install):
         shutil.copytree(ROOT / "examples/vk-snake/vk_snake", package, dirs_exist_ok=True)
         monkeypatch.syspath_prepend(package.parent)
         monkeypatch.setenv("PYTHONPATH", str(package.parent), prepend=":")
+    if page.name == "transcribe.md":
+        shutil.copy(ROOT / "plugins/vk-transcribe/tests/speech/hello.mp3", tmp_path)
+        monkeypatch.setenv("VKCORE_CHECK", "0")  # The encoder is large for a software driver.
     names = {"__name__": "example"}
     for quoted, language, text in blocks(page):
         if language == "python" and not quoted:

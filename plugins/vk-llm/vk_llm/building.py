@@ -25,7 +25,7 @@ from vk_llm.text import Codec
 from vkcore import VkcoreError
 
 DEFAULT_CONTEXT = 4096
-_COMPILING = "Compiling (once for each model and options)"
+COMPILING = "Compiling (once for each model and options)"
 
 
 def read_config(folder: Path, recipe: Recipe) -> Any:
@@ -55,18 +55,18 @@ def read_config(folder: Path, recipe: Recipe) -> Any:
         )
     if has_encoder and (recipe.calibrate or fields.get("quantization_config")):
         raise VkcoreError(f"{name} has an encoder, so it needs float weights and no --calibrate. Use only --quantize.")
-    _choose_own_kernels(config)
+    choose_own_kernels(config)
     return config
 
 
-def _choose_own_kernels(config: Any) -> None:
+def choose_own_kernels(config: Any) -> None:
     """Drops kernels that the config names if they need CUDA, or are code that Transformers would fetch and run."""
     for name in ("_attn_implementation", "_experts_implementation"):
         if getattr(config, name, None) not in (None, "eager", "sdpa", "batched_mm", "grouped_mm"):
             setattr(config, name, None)
     for name in getattr(config, "sub_configs", ()):
         if part := getattr(config, name, None):
-            _choose_own_kernels(part)
+            choose_own_kernels(part)
 
 
 def check_context(config: Any, asked: int | None) -> None:
@@ -92,7 +92,7 @@ def checkpoint_reader(folder: Path, recipe: Recipe) -> CheckpointReader | None:
 def build(folder: Path, config: Any, recipe: Recipe) -> Built:
     name, trust = recipe.source.name, recipe.trust_remote_code
     transformers.logging.disable_progress_bar()  # this also hides the hub's download bars, so it comes after them
-    with console.stages(_COMPILING) as begin:
+    with console.stages(COMPILING) as begin:
         begin("reading the checkpoint")
         with failing_as(f"Cannot load the tokenizer of {name}", CHECK_FILES):
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
@@ -120,7 +120,7 @@ def build_stored(stored: StoredModel, recipe: Recipe) -> Built:
         console.progress("Reading the weights") as advance,
     ):
         model = stored.load(advance)
-    with console.stages(_COMPILING) as begin:
+    with console.stages(COMPILING) as begin:
         return _compile(model, codec, stored.is_quantized, stored.precision, recipe, begin)
 
 

@@ -56,7 +56,9 @@ def _bar(label: str) -> Iterator[Callable[..., None]]:
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
     columns = ("{task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bars:
+    # Rich shows what is printed meanwhile above the bar. It would do so with text that is meant for a pipe or a file.
+    options: dict[str, Any] = {"transient": True, "refresh_per_second": 4, "redirect_stdout": sys.stdout.isatty()}
+    with Progress(*columns, console=Console(stderr=True), **options) as bars:
         yield partial(bars.update, bars.add_task(label, total=None))
 
 

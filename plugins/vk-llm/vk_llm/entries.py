@@ -77,7 +77,8 @@ def home_of(recipe: Recipe) -> Path:
 def key_of(recipe: Recipe, location: Path) -> str:
     """The key for the model in this folder or file."""
     adapter = recipe.lora and fingerprint(recipe.lora, with_code=False)
-    return _digest((recipe.source.fingerprint(location, recipe.trust_remote_code), adapter, _compilers()))
+    builder = list(map(_file_digest, _sources(recipe.builder.partition(".")[0]))) if recipe.builder else []
+    return _digest((recipe.source.fingerprint(location, recipe.trust_remote_code), adapter, _compilers(), *builder))
 
 
 def contexts_of(path: Path) -> range:
