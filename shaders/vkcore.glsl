@@ -34,6 +34,7 @@ CONSTANT uint VK_ABI = 2;
 const int NONE = -1, F32 = 0, F16 = 1, BF16 = 2, I64 = 3, I32 = 4, I16 = 5, I8 = 6, U8 = 7, BOOL = 8;
 #define IS_FLOAT(type) ((type) <= BF16)
 #define SIZE_OF(type) ((type) == I64 ? 8u : (type) == F32 || (type) == I32 ? 4u : (type) >= I8 ? 1u : 2u)
+// The build asks the driver to preserve infinities and NaN in each shader that uses one of these.
 #define INFINITY uintBitsToFloat(0x7F800000u)
 #define NAN uintBitsToFloat(0x7FC00000u)
 
