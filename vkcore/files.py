@@ -36,7 +36,10 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, path)
+        try:
+            os.replace(partial, path)
+        except PermissionError as error:  # Windows cannot replace a file that is open or mapped.
+            raise OSError(error.errno, f"{error.strerror}; a loaded model or another program may hold it") from error
     finally:
         partial.unlink(missing_ok=True)
 

@@ -1,5 +1,6 @@
 """The `vkcore` command. Its modules import NumPy, torch and Vulkan only inside a command, so that it starts fast."""
 
+import io
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -25,6 +26,8 @@ _COMMANDS: dict[str, extensions.Command] = {
 def main(args: Sequence[str] | None = None) -> None:
     """Run one command and exit: with status 1 for a VkcoreError, and 2 for a mistake in the arguments."""
     args = sys.argv[1:] if args is None else list(args)
+    if sys.platform == "win32" and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # A file or pipe would get a code page, which lacks most letters.
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
@@ -68,4 +71,4 @@ def _top(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Run unmodified PyTorch models on any Vulkan GPU."""
+    """Run unmodified PyTorch models on a Vulkan GPU."""

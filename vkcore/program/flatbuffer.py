@@ -22,7 +22,7 @@ _UINT, _INT, _USHORT = _SCALARS["uint"], struct.Struct("<i"), struct.Struct("<H"
 @cache
 def _tables() -> dict[str, list[tuple[str, str]]]:
     """Each table's fields as (name, type), with enums replaced by their integer types."""
-    text = re.sub(r"//.*", "", Path(__file__).with_name("schema.fbs").read_text())
+    text = re.sub(r"//.*", "", Path(__file__).with_name("schema.fbs").read_text("utf-8"))
     enums = dict(re.findall(r"enum (\w+) : (\w+)", text))
     return {
         table: [(name, enums.get(kind, kind)) for name, kind in re.findall(r"(\w+): ([\w\[\]]+);", body)]

@@ -25,12 +25,11 @@ def send(pipe: IO[bytes], message: Any) -> None:
     pipe.flush()
 
 
-def _listen(requests: queue.SimpleQueue[Any]) -> None:
+def _listen(pipe: IO[bytes], requests: queue.SimpleQueue[Any]) -> None:
     """Ends the process as soon as its parent is gone, even in the middle of an op."""
     try:
-        with open(0, "rb") as pipe:
-            while True:
-                requests.put(pickle.load(pipe))
+        while True:
+            requests.put(pickle.load(pipe))
     finally:
         os._exit(1)
 
@@ -49,8 +48,12 @@ def _answer(name: str, args: tuple[Any, ...], settings: Any) -> Any:
 def _serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # stdout carries the replies, and libraries may print
+    # On Windows, a library that is being loaded looks at stdin, which waits for as long as a thread is reading it.
+    pipe = os.fdopen(os.dup(0), "rb")
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
+    threading.Thread(target=_listen, args=(pipe, requests), daemon=True).start()
     import vkcore.program.aten  # noqa: F401  (it takes seconds, so it does not wait for the first op)
 
     while True:
