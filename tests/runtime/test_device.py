@@ -48,16 +48,13 @@ class Failing:
 def test_no_driver(python, saved, tmp_path):
     nowhere = dict.fromkeys(["VK_ICD_FILENAMES", "VK_DRIVER_FILES"], str(tmp_path / "none.json"))
     printed = python(LOAD, saved, env=os.environ | nowhere | {"VK_INSTANCE_LAYERS": ""})
-    assert "No Vulkan" in printed and "mesa-vulkan-drivers" in printed
+    assert "No Vulkan" in printed and vk.DRIVER_ADVICE in printed
 
 
 def test_no_loader(python, saved):
     hide = """
-class Finder:
-    def find_spec(self, name, *_):
-        if name == "vulkan":
-            raise OSError("Cannot find Vulkan SDK version.")
-sys.meta_path.insert(0, Finder())
+from vkcore.runtime.vulkan import binding
+binding.loader_names = lambda: ["no-such-library"]
 """
     assert "No Vulkan loader was found" in python(hide + LOAD, saved)
 
@@ -79,8 +76,7 @@ def test_too_little_memory_says_how_much_is_needed(limit):
     opened = device.open_device(None)
 
     def leave(size):
-        sizes = tuple(used + size for used in opened.heap_use)
-        limit(heap_sizes=sizes, memory_bytes=sizes[opened.physical.heap_sizes.index(opened.physical.memory_bytes)])
+        limit(heap_sizes=tuple(used + size for used in opened.heap_use), kind="discrete")
 
     leave(4 << 20)
     with pytest.raises(VkcoreError, match=r"needs 8 MiB more of device memory.*has 4 MiB left"):

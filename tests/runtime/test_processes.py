@@ -223,9 +223,38 @@ def test_ctrl_c_stops_a_long_run(python, slow_file):
                 signal.setitimer(signal.ITIMER_REAL, 0.05)
                 pending.result()
         finally:
-            print("still running:", not model._session.executor.workspace.slots[0].fence.wait(1), flush=True)
+            print("still running:", not model._session.executor.workspace.slots[0].drain(1), flush=True)
     """
     assert python(script, slow_file, status=-signal.SIGINT) == "still running: True\n"
+
+
+@linux_only
+def test_ctrl_c_keeps_the_rest_of_a_long_call_from_the_device(python, slow_file):
+    script = """
+        import signal
+        from vkcore.runtime.vulkan.commands import Fence
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        os.environ["VKCORE_PIECE_GFLOP"] = "0.001"
+        submit, submitted, x = Fence.submit, [], np.eye(128, dtype=np.float32)
+
+        def counted(fence, commands):
+            submit(fence, commands)
+            submitted.append(fence)
+            assert sum(not item.running is None for item in set(submitted)) <= 2
+            if len(submitted) == limit:
+                signal.raise_signal(signal.SIGINT)
+
+        with vkcore.load(sys.argv[1], check=False) as model:
+            expected, Fence.submit, limit = model(x), counted, 5
+            try:
+                model(x)
+            except KeyboardInterrupt:
+                print("stopped after", len(submitted))
+            Fence.submit = submit
+            print((model(x) == expected).all())
+    """
+    assert python(script, slow_file) == "stopped after 5\nTrue\n"
 
 
 LEAKS = """

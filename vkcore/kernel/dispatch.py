@@ -25,6 +25,7 @@ class Part:
     writes: dict[str, Any] = field(default_factory=dict)
     params: dict[str, Any] = field(default_factory=dict)
     constants: dict[str, Any] = field(default_factory=dict)
+    flops: float = 0  # as for `Call.dispatch`
 
 
 @dataclass(eq=False)
@@ -38,6 +39,8 @@ class Dispatch:
     writes: list[Tensor]
     fault: str  # what it means when the shader calls raise_fault, or "" if it never does
     guarded: bool  # True if it writes nothing once an earlier dispatch has raised a fault
+    workgroup: int
+    flops: float  # an estimate of its work, or 0 if each thread has little
 
 
 def describe_dispatch(
@@ -69,8 +72,9 @@ def describe_dispatch(
         raise ValueError(f"a number does not fit shader {shader.name}: {error}") from error
     constants.sort()
     reads, writes = _flatten(arguments.reads.values()), _flatten(arguments.writes.values())
+    numbered = ((0, _UINT.pack(workgroup)), *constants)
     return Dispatch(
-        shader, groups, ((0, _UINT.pack(workgroup)), *constants), numbers, params, reads, writes, fault, guarded
+        shader, groups, numbered, numbers, params, reads, writes, fault, guarded, workgroup, arguments.flops
     )
 
 

@@ -47,6 +47,7 @@ class Dispatcher:
         parts: Iterable[Part] = (),
         fault: str = "",
         guarded: bool = False,
+        flops: float = 0,
     ) -> None:
         """Run `shader` on at least `threads` threads, or on exactly `groups` workgroups.
 
@@ -59,6 +60,9 @@ class Dispatcher:
 
         `fault` is the error's text if the shader calls `raise_fault`; `{}` in it stands for the value raised.
         `guarded` promises that the shader writes nothing if `has_fault()`.
+
+        `flops` estimates the arithmetic of the whole dispatch. Give it if a thread's work grows with the sizes, so that
+        a long call is cut into submissions that no watchdog objects to. The part from `tile` has its own.
         """
         if groups is None:
             if threads is None:
@@ -66,10 +70,11 @@ class Dispatcher:
             groups = -(-threads // workgroup)
         if not 0 < workgroup <= self.features.max_workgroup or not 0 <= groups * workgroup <= 2**32:
             raise ValueError(f"{groups} workgroups of {workgroup} threads are more than shader {shader.name} can run")
-        whole = Part(dict(reads or ()), dict(writes or ()), dict(params or ()), dict(constants or ()))
+        whole = Part(dict(reads or ()), dict(writes or ()), dict(params or ()), dict(constants or ()), flops)
         for part in parts:  # where two give the same name, the earlier wins
             whole.reads, whole.writes = part.reads | whole.reads, part.writes | whole.writes
             whole.params, whole.constants = part.params | whole.params, part.constants | whole.constants
+            whole.flops += part.flops
         dispatch = describe_dispatch(shader, groups, workgroup, self.features.subgroup_size, whole, fault, guarded)
         if groups:
             self._dispatches.append(dispatch)

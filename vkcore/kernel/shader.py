@@ -33,6 +33,11 @@ class Interface:
         return frozenset(self.params)
 
     @cached_property
+    def has_matrices(self) -> bool:
+        """Whether it includes matrix_units.glsl."""
+        return "MATRIX" in self.constants
+
+    @cached_property
     def numbers(self) -> tuple[str, ...]:
         """The floats that it declares with VK_NUMBER."""
         return tuple(name.removeprefix(_NUMBER) for name in self.constants if name.startswith(_NUMBER))

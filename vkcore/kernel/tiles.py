@@ -97,4 +97,5 @@ def tile(
         "counters": call.counters(tiles) if splits > 1 else None,
     }
     params = {"rows": rows, "cols": cols, "depth": depth, "share": share}
-    return Tiling(tiles * splits, workgroup, Part(writes=writes, params=params, constants=constants))
+    flops = 2 * tiles * shape.rows * shape.cols * depth
+    return Tiling(tiles * splits, workgroup, Part(writes=writes, params=params, constants=constants, flops=flops))

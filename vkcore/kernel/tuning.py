@@ -1,7 +1,8 @@
 """Every number that was chosen to suit a device, with the reason for it.
 
-A kernel reads the fields of `Tuning` through `call.features.tuning`, so each device can be given its own. Today all
-GPUs get the defaults, which were measured on NVIDIA's H100 and H200.
+A kernel reads the fields of `Tuning` through `call.features.tuning`, so each device can be given its own. The
+defaults were measured on NVIDIA's H100 and H200. AMD's and Intel's numbers, at the end, were not timed: they keep the
+kernels within the registers, as those vendors' compilers count them.
 The groups are kinds of work, and any plugin's kernel that does such work may use them.
 
 The constants before the classes cannot differ between devices, because they are needed before a device is known or
@@ -33,7 +34,7 @@ class AttentionShape(NamedTuple):
     groups_per_unit: float = 0.9  # It pays only if each compute unit gets this many workgroups.
 
 
-# The subgroup size to ask for where a driver offers several. The kernels were tuned for this one.
+# The subgroup size that the defaults were tuned for.
 PREFERRED_SUBGROUP = 32
 # Guesses at the number of compute units, for drivers that do not report it.
 DISCRETE_COMPUTE_UNITS, OTHER_COMPUTE_UNITS = 32, 8
@@ -332,9 +333,21 @@ class Recurrence:
 
 
 @dataclass(frozen=True)
+class Pieces:
+    """How much work one submission may hold. A slow GPU should need about a tenth of a watchdog's 2 s for it."""
+
+    gflop_per_unit: float = 2
+    most_gflop: float = 200
+    matrix_speedup: float = 8  # Arithmetic on matrix units counts this many times less.
+    thread_flops: int = 256  # The least that a thread counts for, which stands for its loads and stores too.
+
+
+@dataclass(frozen=True)
 class Tuning:
     """The numbers that may differ between devices."""
 
+    subgroup: int = PREFERRED_SUBGROUP  # The size to ask for, where a driver offers several.
+    pieces: Pieces = Pieces()
     tiles: Tiles = Tiles()
     direct_tiles: Tiles = DIRECT_TILES
     always_direct: bool = False  # Use those even where the matrices' layout is unknown, which makes them slow.
@@ -349,6 +362,12 @@ class Tuning:
 
 # A software driver takes many seconds to compile a large tile, and gains little from it.
 SOFTWARE = Tuning(
+    pieces=Pieces(gflop_per_unit=0.25, matrix_speedup=1),
     grouped=Grouped(shapes=Grouped().shapes[:1], direct_shapes=Grouped().direct_shapes[:1], most_sorting_workgroup=256),
     tiles=Tiles(shapes=Tiles().shapes[-2:]),
 )
+
+AMD = Tuning()
+
+# A subgroup has 4 KiB of registers whatever its size, so each of 32 lanes would get only 32 of them.
+INTEL = Tuning(subgroup=16)

@@ -111,18 +111,19 @@ class _Run:
         born = defaultdict(list)
         for storage, (first, _) in self.plan.spans.items():
             born[first].append(self.around(storage))
-        numbers = itertools.count()
+        steps = itertools.groupby(itertools.chain(*recording.pieces), lambda span: span.step)
         for depth, level in enumerate(self.plan.levels):
             if depth:  # memory that is used again must not show its last contents
                 if not self.is_small:
                     self.compare(born[depth], None)
                 self.poison(born[depth])
             for step in level:
-                with closing(Commands(self.workspace.device)) as commands:
-                    recording.record(commands, next(numbers))
-                    commands.end()
-                    self.slot.fence.submit(commands)
-                    self.slot.fence.wait()
+                for span in next(steps)[1]:
+                    with closing(Commands(self.workspace.device)) as commands:
+                        recording.record(commands, span)
+                        commands.end()
+                        self.slot.fence.submit(commands)
+                        self.slot.fence.wait()
                 near = dict.fromkeys(self.around(tensor.storage) for tensor in self.declared(step))
                 self.compare(self.watched if self.is_small else list(near), step)
         if not self.is_small:

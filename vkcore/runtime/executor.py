@@ -55,15 +55,18 @@ class Executor:
         self._plans = PlanCache()
         self._running: list[Submission] = []  # oldest first
 
-    def submit(self, lowering: Lowering, host: Host, external: Collection[Value]) -> Submission:
-        """Start a partition. `external` has those of its inputs and outputs that are DeviceTensors."""
+    def submit(self, lowering: Lowering, host: Host, external: Collection[Value], is_awaited: bool) -> Submission:
+        """Start a partition. `external` has those of its inputs and outputs that are DeviceTensors.
+
+        If the caller is about to wait for it anyway, this may return only when most of a long one is done.
+        """
         running, slots = self._running, self.workspace.slots
         if len(running) == len(slots):
             self.collect(running[0])
         slot = slots[1 - running[0].slot.index if running else 0]
         entry = self._plan(lowering, host, external)
         recording = entry.recordings.get(slot.index) or self._record(entry, slot)
-        slot.fence.wait()
+        slot.wait()
         for value, staged in recording.inputs:
             copy_into(staged, host[value])
         device_outputs = self._point_to_tensors(entry.plan, recording, slot, host) if external else {}
@@ -72,8 +75,7 @@ class Executor:
             self.collect_all()
             self.runner(self.workspace, entry.plan, recording, slot)
         else:
-            assert recording.commands
-            slot.fence.submit(recording.commands)
+            slot.submit(self.workspace.device, recording.commands, is_awaited)
         running.append(submission)
         return submission
 
@@ -82,6 +84,8 @@ class Executor:
         while submission in self._running:
             first = self._running[0]
             first.slot.fence.wait()
+            for block in first.recording.downloads:
+                block.refresh()
             status = first.recording.status
             if status is not None and status[0]:
                 self._fail(first, *status.tolist())
@@ -121,14 +125,14 @@ class Executor:
 
     def close(self) -> None:
         """Returns promptly even if the device is still at work, as it is after Ctrl-C."""
-        if all(slot.fence.drain(_CLOSING_SLICES) for slot in self.workspace.slots):
+        if all(slot.drain(_CLOSING_SLICES) for slot in self.workspace.slots):
             self._free()
         else:
             threading.Thread(target=self._free, name="vkcore-close", daemon=True).start()
 
     def _free(self) -> None:
         for slot in self.workspace.slots:
-            slot.fence.drain()
+            slot.drain()
         self._running.clear()
         self._plans.clear()
         self.workspace.close()
@@ -181,5 +185,5 @@ class Executor:
     def _before_moving(self) -> None:
         """Recordings hold addresses, so before memory moves the device must finish, and they must all go."""
         for slot in self.workspace.slots:
-            slot.fence.wait()
+            slot.wait()
         self._plans.forget_recordings()

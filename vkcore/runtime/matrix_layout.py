@@ -10,7 +10,8 @@ from vkcore.kernel.features import Features
 from vkcore.kernel.shader import LIBRARY, Shader
 from vkcore.runtime.vulkan.commands import Commands, Fence
 from vkcore.runtime.vulkan.device import Device
-from vkcore.runtime.vulkan.memory import Buffer, Home
+from vkcore.runtime.vulkan.heaps import Home
+from vkcore.runtime.vulkan.memory import Buffer
 from vkcore.runtime.vulkan.physical import hidden_features
 from vkcore.runtime.vulkan.pipelines import Variant
 

@@ -134,7 +134,7 @@ class Method:
                     pending._run_on_host(stage)
                 else:
                     assert executor
-                    pending._submission = executor.submit(stage, pending._host, pending._external(stage))
+                    pending._submission = executor.submit(stage, pending._host, pending._external(stage), wait)
             if wait:
                 pending._complete()
         except (VkcoreError, MemoryError) as error:

@@ -27,6 +27,7 @@ class Timing:
     groups: int
     bytes: int  # of the tensors that it declares: more than it moves, if it touches only part of one
     microseconds: float
+    flops: float = 0  # as its kernel estimates them
 
 
 def profile(model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], repeats: int = 10) -> list[Timing]:
@@ -40,7 +41,10 @@ def profile(model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], repeat
     runs: list[list[tuple[Step, float]]] = []
 
     def timed(workspace: Workspace, plan: Plan, recording: Recording, slot: Slot) -> None:
-        times = time_each(workspace.device, slot.fence, len(plan.steps), recording.record)
+        times = [0.0] * len(plan.steps)
+        for piece in recording.pieces:
+            for span, time in zip(piece, time_each(workspace.device, slot.fence, piece, recording.record), strict=True):
+                times[span.step] += time
         runs[-1] += zip(plan.steps, times, strict=True)
 
     with session.lock():
@@ -61,6 +65,7 @@ def profile(model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], repeat
             step.dispatch.groups,
             _bytes(step),
             float(time),
+            step.dispatch.flops,
         )
         for (step, _), time in zip(runs[-1], np.median(alike, axis=0), strict=True)
     ]

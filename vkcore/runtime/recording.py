@@ -1,4 +1,4 @@
-"""A plan with real addresses, recorded as a command buffer that every later call at those shapes submits again."""
+"""A plan with real addresses, recorded as command buffers that every later call at those shapes submits again."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from vkcore.kernel.tensor import Storage, Tensor
 from vkcore.program.dtypes import NUMPY
+from vkcore.runtime.pieces import Span, cut
 from vkcore.runtime.planning.plan import Plan
 from vkcore.runtime.planning.templates import DispatchTemplate
 from vkcore.runtime.vulkan.commands import Commands
@@ -43,7 +44,8 @@ class Recording:
     ) -> None:
         self._plan, self._device, self._pool = plan, device, tables
         self._tables: Range | None = None
-        self.commands: Commands | None = None
+        self.pieces = cut([step.dispatch for step in plan.steps], device.physical.features)
+        self.commands: list[Commands] = []  # one for each piece
         self.barriers_before: list[int] = []  # for each step, the number of barriers that were recorded ahead of it
 
         def shown(tensor: Tensor) -> np.ndarray:
@@ -55,37 +57,46 @@ class Recording:
             [(value, shown(tensor)) for value, tensor in tensors.items()]
             for tensors in (staged.inputs, staged.outputs, staged.pointers)
         )
+        self.downloads = blocks["output"]
         self.status = shown(staged.status) if staged.status else None
         variants = variants_of(plan, device)
         pipelines = device.pipelines.prepare(variants.values())
         self._pipelines: dict[DispatchTemplate, Pipeline] = {key: pipelines[item] for key, item in variants.items()}
         try:
             self._pushes = self._push_constants(addresses, addresses[status])
-            self.commands = commands = Commands(device)
-            for depth, level in enumerate(plan.levels):
-                if depth:
-                    commands.barrier()
-                for _ in level:
-                    self.record(commands, len(self.barriers_before))
-                    self.barriers_before.append(commands.barriers)
-            commands.end()
+            self._record_pieces()
         except BaseException:
             self.close()
             raise
 
-    def record(self, commands: Commands, number: int) -> None:
-        """Add the plan's step of that number to any command buffer."""
-        template, push = self._plan.steps[number].template, self._pushes[number]
-        pipeline, groups, limit = self._pipelines[template], template.dispatch.groups, self._device.physical.max_groups
-        if groups <= limit:
+    def _record_pieces(self) -> None:
+        depths = [depth for depth, level in enumerate(self._plan.levels) for _ in level]
+        earlier = 0  # the barriers of the pieces before this one, with those that end them
+        for piece in self.pieces:
+            self.commands.append(commands := Commands(self._device))
+            for span in piece:
+                if span is not piece[0] and not span.first and depths[span.step] != depths[span.step - 1]:
+                    commands.barrier()
+                self.record(commands, span)
+                if not span.first:
+                    self.barriers_before.append(earlier + commands.barriers)
+            commands.end()
+            earlier += commands.barriers + 1
+
+    def record(self, commands: Commands, span: Span) -> None:
+        """Add those workgroups of the plan to any command buffer."""
+        number, start, groups = span
+        pipeline, push = self._pipelines[self._plan.steps[number].template], self._pushes[number]
+        limit, end = self._device.physical.max_groups, start + groups
+        if groups <= limit and not start:
             commands.dispatch(pipeline, push, groups)
             return
-        for first in range(0, groups, limit):  # the header's second field is the number of the first workgroup
-            commands.dispatch(pipeline, push[:8] + struct.pack("<I", first) + push[12:], min(limit, groups - first))
+        for first in range(start, end, limit):  # the header's second field is the number of the first workgroup
+            commands.dispatch(pipeline, push[:8] + struct.pack("<I", first) + push[12:], min(limit, end - first))
 
     def close(self) -> None:
-        if self.commands:
-            self.commands.close()
+        for commands in self.commands:
+            commands.close()
         tables, self._tables = self._tables, None
         if tables:
             self._pool.give_back(tables)

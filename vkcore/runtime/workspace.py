@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,9 +17,10 @@ from vkcore.runtime.memory.blocks import Blocks, Place
 from vkcore.runtime.memory.state import State
 from vkcore.runtime.memory.weights import Weights
 from vkcore.runtime.planning.plan import Plan
-from vkcore.runtime.vulkan.commands import Fence
+from vkcore.runtime.vulkan.commands import Commands, Fence
 from vkcore.runtime.vulkan.device import Device
-from vkcore.runtime.vulkan.memory import Buffer, Home, require_room
+from vkcore.runtime.vulkan.heaps import Home
+from vkcore.runtime.vulkan.memory import Buffer, require_room
 from vkcore.runtime.vulkan.pool import Pool
 from vkcore.runtime.vulkan.transfer import Transfer
 
@@ -35,6 +37,27 @@ class Slot:
     blocks: dict[str, list[Buffer]]
     # The memory of the call's DeviceTensors. Holding it here keeps it alive for as long as the device may use it.
     external: dict[Storage, heap.Allocation] = field(default_factory=dict)
+    # `fence` is that of a call's last piece, and these are those of the pieces before it.
+    earlier_fences: list[Fence] = field(default_factory=list)
+
+    def submit(self, device: Device, pieces: Sequence[Commands], is_paced: bool) -> None:
+        """If `is_paced`, the device is given only two pieces at a time, so that Ctrl-C can keep the rest from it."""
+        while len(self.earlier_fences) < len(pieces) - 1:
+            self.earlier_fences.append(Fence(device))
+        fences = [*self.earlier_fences[: len(pieces) - 1], self.fence]
+        for number, (fence, commands) in enumerate(zip(fences, pieces, strict=True)):
+            if is_paced and number >= 2:
+                fences[number - 2].wait()
+            fence.submit(commands)
+
+    def wait(self) -> None:
+        """For all that was submitted, even of a call that was interrupted between its pieces."""
+        for fence in (self.fence, *self.earlier_fences):
+            fence.wait()
+
+    def drain(self, slices: float = math.inf) -> bool:
+        """As `Fence.drain`, for all that was submitted. The latest fence comes first, as it implies the others."""
+        return all(fence.drain(slices) for fence in (self.fence, *reversed(self.earlier_fences)))
 
 
 class Workspace:
@@ -50,7 +73,9 @@ class Workspace:
         self.tables = Pool(device, _TABLE_BLOCK_BYTES, Home.UPLOAD)
         self.slots: list[Slot] = []
         # The checking mode reads the inputs back, which would be very slow from the device's memory.
-        self._homes = {"arena": Home.DEVICE, "input": Home.HOST if guard else Home.UPLOAD, "output": Home.HOST}
+        self._homes = {"arena": Home.DEVICE, "input": Home.HOST if guard else Home.UPLOAD, "output": Home.DOWNLOAD}
+        if guard:  # It also compares all memory in place, between the dispatches.
+            self._homes["output"] = Home.HOST
         self._addresses: dict[Storage, int] = {}
         self._transfer: Transfer | None = None
 
@@ -139,7 +164,8 @@ class Workspace:
     def close(self) -> None:
         """Waits for the device to finish with the memory, and frees it."""
         for slot in self.slots:
-            slot.fence.close()
+            for fence in (slot.fence, *slot.earlier_fences):
+                fence.close()
             slot.external = {}
         if self._transfer:
             self._transfer.close()

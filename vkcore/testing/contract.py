@@ -25,7 +25,7 @@ _HEAVY_IMPORTS = """
 import sys
 from vkcore.registry.discovery import installed
 installed()[sys.argv[1]].contents
-print("\\nimported:", *sorted({"torch", "vulkan"} & set(sys.modules)))
+print("\\nimported:", *sorted({"torch", "vulkan"} & {name.removeprefix("vkcore.runtime.") for name in sys.modules}))
 """
 
 

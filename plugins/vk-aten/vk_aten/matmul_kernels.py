@@ -94,5 +94,6 @@ def _multiply_integers(call: Call, a: Tensor, b: Tensor, bias: Tensor | None, be
             writes={"y": y},
             params=sizes | {"alpha": alpha, "beta": beta},
             parts=[_operands(a.narrow(2, start, length), b.narrow(2, start, length))],
+            flops=8 * y.numel * length,  # without tiles, each term costs two loads too
         )
         bias, beta = y, 1

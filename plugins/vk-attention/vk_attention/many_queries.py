@@ -12,6 +12,7 @@ _OCTET = 8  # attend_matrix.comp loads this many elements of a head at once.
 def attend_many(call: Call, q: Tensor, k: Tensor, v: Tensor, y: Tensor, scoring: Part, places: Tensor | None) -> None:
     """`scoring` holds the arguments of scores.glsl, and `y` as the result. With `places`, `k` and `v` are paged."""
     keys, scoring.reads["places"] = key_count(q, k, places), places
+    scoring.flops = 2 * q.numel // q.shape[3] * keys * (q.shape[3] + v.shape[3])
     (batch, heads, queries, _), head_sizes = q.shape, [-(-x.shape[3] // _OCTET) * _OCTET for x in (q, v)]
     is_half = call.features.matrix_size and all(call.may_halve(x, place) for place, x in enumerate((q, k, v)))
     pads_pages = places and q.shape[3] % _OCTET  # That would copy the whole cache.

@@ -60,7 +60,7 @@ def _convolve(
     store = call.store_with_epilogue(order)
     parts = [own, store, sizes(x.shape[2:], call.shapes[0][2:]), window.part()]
     if layout == "direct":
-        _direct(call, x.permute(order), groups, parts)
+        _direct(call, x.permute(order), groups, math.prod(kernel) * x.shape[1] // groups, parts)
         return
     afterwards = call.epilogue if _is_ragged(call.shapes[0][1], groups) else None
     if afterwards:
@@ -78,7 +78,7 @@ def _is_ragged(outputs: int, groups: int) -> bool:
     return groups > 1 and outputs // groups % 4 != 0
 
 
-def _direct(call: Call, x: Tensor, groups: int, parts: list[Part]) -> None:
+def _direct(call: Call, x: Tensor, groups: int, terms: int, parts: list[Part]) -> None:
     images, width, *result = call.shapes[0]
     pixels, inputs, outputs = images * math.prod(result), x.shape[-1] // groups, width // groups
     call.dispatch(
@@ -92,6 +92,7 @@ def _direct(call: Call, x: Tensor, groups: int, parts: list[Part]) -> None:
             "VECTORS": inputs == outputs == 1 and groups % 4 == 0,
         },
         parts=parts,
+        flops=8 * pixels * width * terms,  # without tiles, each term costs two loads too
     )
 
 

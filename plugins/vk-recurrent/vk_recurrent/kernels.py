@@ -7,6 +7,7 @@ from vkcore.plugin import Call, Part, Shader, Tensor, tuning
 _CONVOLUTION = Shader(__file__, "causal_convolution")
 _DELTA_RULE, _DELTA_TERMS, _DELTA_BLOCKS = (Shader(__file__, f"delta_{name}") for name in ("rule", "terms", "blocks"))
 _SELECTIVE_SCAN = Shader(__file__, "selective_scan")
+_STATE_FLOPS = 16  # about what a token costs for each element of the state
 _MOST_BLOCK_TOKENS = 8  # delta_blocks.comp is written for no more.
 _LOOPS_PER_TOKEN = 4  # No scan runs more loops over its quads than this for a token.
 
@@ -93,6 +94,7 @@ def _delta_in_blocks(
             reads={"terms": terms},
             params={"batch": batch, "begin": begin, "end": min(begin + longest, blocks)},
             parts=parts,
+            flops=_STATE_FLOPS * batch * heads * head_size * size * tokens * min(longest, blocks - begin),
         )
 
 
@@ -170,4 +172,5 @@ def _scan(
             params={"begin": begin, "end": min(begin + longest, rows), "channels": channels},
             constants={"SIZE": size, "LANES": lanes, "QUADS": held, "ALIGNED": is_aligned},
             parts=parts,
+            flops=_STATE_FLOPS * batch * channels * size * min(longest, rows - begin),
         )

@@ -80,6 +80,7 @@ def build(
             params=sizes | {"share": own, "slices": slices, "first": first, "count": count},
             constants={"CELL": _CELLS.index(kind), "IS_LOOPED": is_looped, "CAPACITY": _MOST_SUMS},
             fault="the driver ended the loops of a recurrent layer early. Use a newer driver" if is_looped else "",
+            flops=8 * count * batch * matrix.numel,  # without tiles, each term costs two loads too
         )
         return count
 

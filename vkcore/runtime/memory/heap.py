@@ -18,7 +18,8 @@ from vkcore.program.dtypes import NAMES
 from vkcore.runtime.memory.blocks import GUARD_BYTES, Place
 from vkcore.runtime.memory.device_tensor import DeviceTensor
 from vkcore.runtime.vulkan.device import Device
-from vkcore.runtime.vulkan.memory import Home, aligned
+from vkcore.runtime.vulkan.heaps import Home
+from vkcore.runtime.vulkan.memory import aligned
 from vkcore.runtime.vulkan.physical import refuse_after_fork
 from vkcore.runtime.vulkan.pool import Pool, Range
 from vkcore.runtime.vulkan.transfer import Transfer

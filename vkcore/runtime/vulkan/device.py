@@ -68,6 +68,11 @@ class Device:
         self.pipelines = Pipelines(self.handle, physical)
         atexit.register(self._make_exit_safe, os.getpid())
 
+    def free_bytes(self) -> list[int]:
+        """What is left in each heap, by this process's own count and by the driver's, whichever is less."""
+        counted = [size - used for size, used in zip(self.physical.heap_sizes, self.heap_use, strict=True)]
+        return [max(min(pair), 0) for pair in zip(counted, self.physical.budgets(), strict=True)]
+
     def submit(self, info: Any, fence: Any, results: list[int]) -> None:
         """Submits work. The driver's answer is appended to `results`, even if Ctrl-C interrupts the call."""
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -11,7 +12,8 @@ from typing import Any
 from vkcore.errors import VkcoreError
 from vkcore.kernel import tuning
 from vkcore.kernel.features import Features
-from vkcore.runtime.vulkan import vk
+from vkcore.runtime.vulkan import heaps, vk
+from vkcore.runtime.vulkan.vendors import Driver
 from vkcore.runtime.vulkan.vk import ffi, lib
 
 _KINDS = ("other", "integrated", "discrete", "virtual", "software")  # by VkPhysicalDeviceType
@@ -50,7 +52,10 @@ _PROPERTIES = {
     "VkPhysicalDeviceSubgroupSizeControlProperties": "VK_EXT_subgroup_size_control",
     "VkPhysicalDeviceShaderSMBuiltinsPropertiesNV": "VK_NV_shader_sm_builtins",
     "VkPhysicalDeviceShaderCoreProperties2AMD": "VK_AMD_shader_core_properties2",
+    "VkPhysicalDeviceShaderIntegerDotProductProperties": "VK_KHR_shader_integer_dot_product",
 }
+_BUDGET = "VK_EXT_memory_budget"
+_HIDEABLE = ("matrix", "dot", "layout", "queue", "budget")
 _NO_FEATURES = Features(0, 0, 0, 0, 0, False)
 _lock = threading.Lock()
 _owner = 0  # the process that started Vulkan
@@ -64,7 +69,6 @@ class PhysicalDevice:
     api_version: str
     missing: tuple[str, ...]  # what it lacks to run vkcore
     driver: str = ""
-    memory_bytes: int = 0
     features: Features = _NO_FEATURES
     handle: Any = None
     extensions: tuple[str, ...] = ()
@@ -80,6 +84,30 @@ class PhysicalDevice:
     packing_rounds: bool = False  # True if packHalf2x16 is known to round to nearest, which Vulkan leaves open
     memory_types: tuple[tuple[int, int], ...] = ()  # (property flags, heap index)
     heap_sizes: tuple[int, ...] = ()
+    creates_pipelines_in_parallel: bool = True
+
+    @property
+    def shares_memory(self) -> bool:
+        """Whether it works on the host's memory. Its own heap is then only a part of that, set aside for it."""
+        return self.kind in ("integrated", "software")
+
+    @property
+    def tensor_heaps(self) -> tuple[int, ...]:
+        return heaps.tensor_heaps(self.memory_types, self.heap_sizes, self.shares_memory)
+
+    @property
+    def memory_bytes(self) -> int:
+        return sum(self.heap_sizes[heap] for heap in self.tensor_heaps)
+
+    def budgets(self) -> Sequence[int]:
+        """What this process may still take of each heap, given what other programs hold now."""
+        if _BUDGET not in self.extensions or "budget" in hidden_features():
+            return self.heap_sizes
+        told = vk.struct("VkPhysicalDeviceMemoryBudgetPropertiesEXT")
+        lib.vkGetPhysicalDeviceMemoryProperties2(
+            self.handle, vk.chained(vk.struct("VkPhysicalDeviceMemoryProperties2"), told)
+        )
+        return [told.heapBudget[heap] - told.heapUsage[heap] for heap in range(len(self.heap_sizes))]
 
     def visible_features(self) -> Features:
         """Its features, less those that the user hides."""
@@ -93,8 +121,8 @@ class PhysicalDevice:
 
 def hidden_features() -> set[str]:
     hidden = set(os.environ.get("VKCORE_HIDE_FEATURES", "").replace(",", " ").split())
-    if unknown := hidden - {"matrix", "dot", "layout"}:
-        raise VkcoreError(f"VKCORE_HIDE_FEATURES takes matrix, dot and layout, not {', '.join(sorted(unknown))}.")
+    if unknown := hidden.difference(_HIDEABLE):
+        raise VkcoreError(f"VKCORE_HIDE_FEATURES takes {', '.join(_HIDEABLE)}, not {', '.join(sorted(unknown))}.")
     return hidden
 
 
@@ -160,7 +188,15 @@ def _describe(instance: Any, index: int, handle: Any) -> PhysicalDevice:
     properties = {name: vk.struct(name) for name in _PROPERTIES}
     asked = [item for name, item in properties.items() if _PROPERTIES[name] in offered]
     lib.vkGetPhysicalDeviceProperties2(handle, vk.chained(vk.struct("VkPhysicalDeviceProperties2"), *asked))
-    v11, v12, sizes, nvidia, amd = properties.values()
+    v11, v12, sizes, nvidia, amd, dot = properties.values()
+    driver = Driver(
+        v12.driverID,
+        basic.driverVersion,
+        basic.vendorID,
+        is_software=device.kind == "software",
+        has_fast_dot=bool(dot.integerDotProduct4x8BitPackedSignedAccelerated),
+        has_fast_mixed_dot=bool(dot.integerDotProduct4x8BitPackedMixedSignednessAccelerated),
+    )
     found = {name: vk.struct(name) for name, (extension, _, _) in FEATURES.items() if extension in offered}
     core = vk.chained(vk.struct("VkPhysicalDeviceFeatures2"), *found.values())
     lib.vkGetPhysicalDeviceFeatures2(handle, core)
@@ -170,11 +206,13 @@ def _describe(instance: Any, index: int, handle: Any) -> PhysicalDevice:
 
     families = vk.listed("vkGetPhysicalDeviceQueueFamilyProperties", "VkQueueFamilyProperties", handle)
     compute = [number for number, family in enumerate(families) if family.queueFlags & lib.VK_QUEUE_COMPUTE_BIT]
+    if "queue" not in hidden_features():  # On a queue without graphics, long work does not hold up the desktop.
+        compute.sort(key=lambda number: families[number].queueFlags & lib.VK_QUEUE_GRAPHICS_BIT)
     fixes_size = {"subgroupSizeControl", "computeFullSubgroups"} <= enabled and bool(
         sizes.requiredSubgroupSizeStages & lib.VK_SHADER_STAGE_COMPUTE_BIT
     )
     subgroup = (
-        min(max(tuning.PREFERRED_SUBGROUP, sizes.minSubgroupSize), sizes.maxSubgroupSize)
+        min(max(driver.tuning.subgroup, sizes.minSubgroupSize), sizes.maxSubgroupSize)
         if fixes_size
         else v11.subgroupSize
     )
@@ -192,6 +230,7 @@ def _describe(instance: Any, index: int, handle: Any) -> PhysicalDevice:
         "subgroups of 4 to 64": 4 <= subgroup <= 64,
         "256 threads a workgroup": max_workgroup >= 256,
         "32 KiB of shared memory": limits.maxComputeSharedMemorySize >= 32768,
+        driver.needed_upgrade: not driver.needed_upgrade,
     }
     has_matrices = {
         "cooperativeMatrix",
@@ -199,18 +238,17 @@ def _describe(instance: Any, index: int, handle: Any) -> PhysicalDevice:
         "vulkanMemoryModel",
         "vulkanMemoryModelDeviceScope",
     } <= enabled
-    # Lavapipe 26 offers its 8 x 8 matrices to subgroups of 16 too, and crashes compiling their product.
-    has_matrices &= device.kind != "software" or subgroup == 8
+    has_matrices &= driver.has_matrix_units(subgroup)
     memory = ffi.new("VkPhysicalDeviceMemoryProperties*")
     lib.vkGetPhysicalDeviceMemoryProperties(handle, memory)
-    heaps = [memory.memoryHeaps[number] for number in range(memory.memoryHeapCount)]
     types = [memory.memoryTypes[number] for number in range(memory.memoryTypeCount)]
     extensions = {FEATURES[name][0] for name in found} | ({"VK_KHR_portability_subset"} & offered)
+    if device.kind != "software":  # Lavapipe counts every program's memory against its own small heap.
+        extensions |= {_BUDGET} & offered
     return replace(
         device,
         missing=tuple(name for name, present in needs.items() if not present),
         driver=f"{vk.text(v12.driverName)} {vk.text(v12.driverInfo)}",
-        memory_bytes=max(heap.size for heap in heaps if heap.flags & lib.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
         features=Features(
             subgroup_size=subgroup,
             shared_bytes=limits.maxComputeSharedMemorySize,
@@ -219,8 +257,8 @@ def _describe(instance: Any, index: int, handle: Any) -> PhysicalDevice:
             or amd.activeComputeUnitCount
             or (tuning.DISCRETE_COMPUTE_UNITS if device.kind == "discrete" else tuning.OTHER_COMPUTE_UNITS),
             matrix_size=_matrix_size(instance, handle) if has_matrices else 0,
-            integer_dot="shaderIntegerDotProduct" in enabled,
-            tuning=tuning.SOFTWARE if device.kind == "software" else tuning.Tuning(),
+            integer_dot="shaderIntegerDotProduct" in enabled and driver.wants_integer_dot,
+            tuning=driver.tuning,
         ),
         handle=handle,
         extensions=tuple(sorted(extensions - {""})),
@@ -235,7 +273,8 @@ def _describe(instance: Any, index: int, handle: Any) -> PhysicalDevice:
         cache_id=f"{basic.vendorID:x}-{basic.deviceID:x}-{bytes(list(basic.pipelineCacheUUID)).hex()}",
         packing_rounds=v12.driverID == lib.VK_DRIVER_ID_NVIDIA_PROPRIETARY,
         memory_types=tuple((item.propertyFlags, item.heapIndex) for item in types),
-        heap_sizes=tuple(heap.size for heap in heaps),
+        heap_sizes=tuple(memory.memoryHeaps[number].size for number in range(memory.memoryHeapCount)),
+        creates_pipelines_in_parallel=driver.creates_pipelines_in_parallel,
     )
 
 

@@ -82,7 +82,8 @@ class Pipelines:
         # Pruning is Python, so it is done here: in the workers it would hold up all the others.
         pruned = (variant._replace(code=prune(*variant)) for variant in variants)
         try:
-            pool = futures.ThreadPoolExecutor(min(len(variants), os.cpu_count() or 1))
+            threads = (os.cpu_count() or 1) if self._physical.creates_pipelines_in_parallel else 1
+            pool = futures.ThreadPoolExecutor(min(len(variants), threads))
             pipelines = pool.map(self._create, pruned)
         except RuntimeError:  # once the main thread has ended, Python neither imports a pool nor gives one work
             yield from ((variant, self._create(variant._replace(code=prune(*variant)))) for variant in variants)

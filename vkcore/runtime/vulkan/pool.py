@@ -6,7 +6,8 @@ import bisect
 from typing import NamedTuple
 
 from vkcore.runtime.vulkan.device import Device
-from vkcore.runtime.vulkan.memory import Buffer, Home, aligned
+from vkcore.runtime.vulkan.heaps import Home
+from vkcore.runtime.vulkan.memory import Buffer, aligned
 
 
 class Range(NamedTuple):

@@ -1,7 +1,8 @@
-"""Times pieces of GPU work with timestamp queries."""
+"""Times GPU work with timestamp queries."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,10 +11,14 @@ from vkcore.runtime.vulkan.commands import Commands, Fence
 from vkcore.runtime.vulkan.device import Device
 from vkcore.runtime.vulkan.vk import ffi, lib
 
+Work = TypeVar("Work")
 
-def time_each(device: Device, fence: Fence, count: int, record: Callable[[Commands, int], None]) -> list[float]:
-    """The microseconds that each of `count` pieces takes when it runs alone. `record` adds the piece of that number."""
-    ticks = np.zeros(count + 1, np.uint64)
+
+def time_each(
+    device: Device, fence: Fence, works: Sequence[Work], record: Callable[[Commands, Work], None]
+) -> list[float]:
+    """The microseconds that each of `works` takes when it runs alone. `record` adds one to the commands."""
+    ticks = np.zeros(len(works) + 1, np.uint64)
     info = vk.struct("VkQueryPoolCreateInfo", queryType=lib.VK_QUERY_TYPE_TIMESTAMP, queryCount=len(ticks))
     pool = vk.create("vkCreateQueryPool", "VkQueryPool", device.handle, info)
     try:
@@ -21,7 +26,7 @@ def time_each(device: Device, fence: Fence, count: int, record: Callable[[Comman
             lib.vkCmdResetQueryPool(commands.handle, pool, 0, len(ticks))
             for number in range(len(ticks)):
                 if number:
-                    record(commands, number - 1)
+                    record(commands, works[number - 1])
                 commands.barrier()
                 lib.vkCmdWriteTimestamp(commands.handle, lib.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, pool, number)
             commands.end()

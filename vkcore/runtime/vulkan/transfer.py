@@ -9,7 +9,8 @@ import numpy as np
 from vkcore.runtime.vulkan import vk
 from vkcore.runtime.vulkan.commands import Commands, Fence
 from vkcore.runtime.vulkan.device import Device
-from vkcore.runtime.vulkan.memory import Buffer, Home, aligned
+from vkcore.runtime.vulkan.heaps import Home
+from vkcore.runtime.vulkan.memory import Buffer, aligned
 from vkcore.runtime.vulkan.vk import lib
 
 _MAX_STAGING = 32 << 20

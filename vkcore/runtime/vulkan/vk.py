@@ -7,17 +7,10 @@ from itertools import pairwise, starmap
 from typing import Any
 
 from vkcore.errors import VkcoreError
+from vkcore.runtime.vulkan.binding import driver_advice, open_loader
 
-DRIVER_ADVICE = (
-    "Install your GPU vendor's driver, or for a software one on Debian and Ubuntu: "
-    "apt-get install libvulkan1 mesa-vulkan-drivers."
-)
-
-try:
-    from vulkan import ffi, lib
-except OSError as error:
-    raise VkcoreError(f"No Vulkan loader was found. {DRIVER_ADVICE}") from error
-
+DRIVER_ADVICE = driver_advice()
+ffi, lib = open_loader()
 NULL = ffi.NULL
 _RESULTS = ffi.typeof("VkResult").elements
 _referenced: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
