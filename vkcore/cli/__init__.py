@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from vkcore.cli import build_shaders, compile, devices, extensions, inspect, new_plugin, plugins, profile, run
+from vkcore.cli import build_shaders, check, compile, devices, extensions, inspect, new_plugin, plugins, profile, run
 from vkcore.cli.output import printable
 from vkcore.errors import VkcoreError
 
@@ -17,6 +17,7 @@ _COMMANDS: dict[str, extensions.Command] = {
     "inspect": inspect.inspect,
     "profile": profile.profile,
     "devices": devices.devices,
+    "check": check.check,
     "plugins": plugins.plugins,
     "new-plugin": new_plugin.new_plugin,
     "build-shaders": build_shaders.build_shaders,

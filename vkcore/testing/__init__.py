@@ -1,5 +1,6 @@
 """The kit that plugins' tests use. It needs torch, and a Vulkan driver to run programs."""
 
+from vkcore.testing.checks import periodic, write_check
 from vkcore.testing.comparison import assert_matches_eager, assert_matches_over, assert_same, module_of
 from vkcore.testing.contract import assert_valid_plugin
 from vkcore.testing.departure import Departure, first_departure
@@ -19,4 +20,6 @@ __all__ = [
     "first_departure",
     "isolated_registry",
     "module_of",
+    "periodic",
+    "write_check",
 ]
