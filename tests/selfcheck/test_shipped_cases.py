@@ -1,6 +1,7 @@
 """The cases that the plugins ship reach every shader. They are only planned here, for several kinds of device."""
 
 import dataclasses
+import runpy
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from vkcore.runtime.vulkan.physical import choose_device
 from vkcore.selfcheck import case as cases
 from vkcore.selfcheck.running import planned_steps
 from vkcore.selfcheck.suite import case_files
+from vkcore.testing import write_check
 
 ROOT = Path(__file__).resolve().parents[2]
 UNREACHED = {"probe_layout": "no program dispatches it; the command runs it to report known_layout"}
@@ -76,3 +78,17 @@ def test_both_sides_of_a_choice_by_size_have_a_case(dispatches, device, shader, 
 
 def test_the_cases_stay_small():
     assert sum(path.stat().st_size for _, path in case_files()) < 1_500_000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "plugin", sorted({plugin for plugin, _ in case_files() if (ROOT / "plugins" / plugin).is_dir()})
+)
+def test_a_plugins_script_still_writes_the_cases_that_it_ships(plugin, tmp_path, monkeypatch):
+    def write_elsewhere(path, *args, **options):
+        write_check(tmp_path / path.name, *args, **options)
+
+    monkeypatch.setattr("vkcore.testing.write_check", write_elsewhere)
+    runpy.run_path(str(ROOT / "plugins" / plugin / "tests/write_checks.py"))
+    shipped = {path.name: cases.read_header(path) for name, path in case_files() if name == plugin}
+    assert {path.name: cases.read_header(path) for path in tmp_path.iterdir()} == shipped
