@@ -159,9 +159,8 @@ class Server:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.settimeout(60)
         connection.connect(("127.0.0.1", self.port))
-        connection.sendall(
-            f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
-        )
+        head = f"Host: localhost\r\nAuthorization: Bearer {self._key}\r\nContent-Length: {len(data)}"
+        connection.sendall(f"POST {path} HTTP/1.1\r\n{head}\r\n\r\n".encode() + data)
         return connection
 
     def chat(self, messages="Hello", **options):

@@ -28,6 +28,13 @@ Template = Annotated[
     typer.FileText | None,
     typer.Option(metavar="FILE", encoding="utf-8-sig", help="A Jinja chat template, in place of the model's."),
 ]
+Replicas = Annotated[
+    int | None,
+    typer.Option(min=1, help="Run this many engines, one on each GPU, with Ray. --device then takes a list."),
+]
+RayAddress = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Run the replicas on this Ray cluster: auto, or HOST:PORT.")
+]
 
 
 def serve(
@@ -42,6 +49,8 @@ def serve(
     allow_host: Hosts = None,
     name: Name = None,
     chat_template: Template = None,
+    replicas: Replicas = None,
+    ray_address: RayAddress = None,
     quantize: commands.Quantization = commands.Quantize.none,
     precision: commands.Activations = None,
     calibrate: commands.Calibrate = False,
@@ -51,12 +60,13 @@ def serve(
     trust_remote_code: commands.Trust = False,
 ) -> None:
     """Serve a language model to many users at once, behind OpenAI's API."""
-    from vk_llm import LLM
-
     from vk_serve import server
     from vk_serve.guard import Access
-    from vk_serve.service import Service
+    from vk_serve.loading import Settings, loaded
+    from vk_serve.replicas import replicated
 
+    if ray_address is not None and replicas is None:
+        raise VkcoreError("--ray-address says where replicas run. Add --replicas N.")
     if api_key is not None and not re.fullmatch("[!-~]+", api_key):
         raise VkcoreError("The API key must be visible ASCII characters, with no spaces. Choose another.")
     hosts = [each.lower() for each in (host, *(allow_host or ()))]
@@ -67,17 +77,19 @@ def serve(
         "calibrate": calibrate,
         "lora": lora,
         "context": context,
-        "device": device,
         "trust_remote_code": trust_remote_code,
-        "parallel": parallel,
         "cache_tokens": cache_tokens,
     }
+    settings = Settings(
+        model, name or model, parallel, max_queue, chat_template.read() if chat_template else None, options
+    )
     with server.bind(host, port) as listener:
         if api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             console.note("Anyone who can reach this machine can use the model. Set --api-key to prevent that.")
-        with LLM(model, **options) as llm:
-            llm.codec.chat_template = chat_template.read() if chat_template else llm.codec.chat_template
-            server.run(Service(llm, name or model, max_queue), listener, access)
+        port = listener.getsockname()[1]
+        engines = replicated(settings, replicas, device, ray_address, port) if replicas else loaded(settings, device)
+        with engines as backend:
+            server.run(backend, listener, access)
 
 
 def _origin(text: str) -> str:

@@ -19,3 +19,7 @@ class ApiError(Exception):
     @property
     def headers(self) -> dict[str, str]:
         return _HEADERS.get(self.status, {})
+
+
+def queue_is_full() -> ApiError:
+    return ApiError("The server's queue is full. Try again soon.", 429, code="rate_limit_exceeded")

@@ -9,3 +9,4 @@ GRAMMAR_BYTES = 2**18  # all the schemas that one request enforces
 QUEUE = 256  # the default number of choices that may wait
 STALL_SECONDS = 60  # to send a body, or to go on reading a reply
 DRAIN_SECONDS = 120
+REPLICA_SECONDS = 20  # for a request to reach a replica, as when all are being replaced

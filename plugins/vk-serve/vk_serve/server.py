@@ -10,13 +10,12 @@ from vk_llm import console
 
 from vk_serve import limits
 from vk_serve.app import app_of
-from vk_serve.backend import Backend
+from vk_serve.backend import SWITCH_SECONDS, Backend
 from vk_serve.connection import Connection
 from vk_serve.guard import Access
 from vkcore import VkcoreError
 
 _TICKS_AFTER_FAILURE = 20  # of a tenth of a second, in which /health reports it
-_SWITCH_SECONDS = 0.0005  # Python's default lets the engine and the loop keep each other waiting for 5 ms
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep idle connections, so that none sends on one as it closes
 
 
@@ -51,7 +50,7 @@ def run(backend: Backend, listener: socket.socket, access: Access) -> None:
     server = _Server(config, backend)
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again after it has drained
         signal.signal(number, server.handle_exit)
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    sys.setswitchinterval(SWITCH_SECONDS)
     gc.freeze()  # a full collection would otherwise walk all that was loaded, and halt every stream meanwhile
     server.run([listener])
     if backend.failure is not None:

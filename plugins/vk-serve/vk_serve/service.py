@@ -16,7 +16,7 @@ from vk_llm.requests import Output
 from vk_serve import chat, completions
 from vk_serve.backend import Endpoint, ServedModel
 from vk_serve.bodies import Body, ChatBody, CompletionBody, parse
-from vk_serve.errors import ApiError
+from vk_serve.errors import ApiError, queue_is_full
 from vk_serve.inbox import Courier, Inbox
 from vk_serve.plans import Json, Plan
 from vkcore import VkcoreError
@@ -57,7 +57,7 @@ class Service:
             if count > self._room:
                 raise ApiError(f"The server takes at most {self._room} choices at once. Ask for fewer.", param="n")
             if self._admitted + count - held > self._room:
-                raise ApiError("The server's queue is full. Try again soon.", 429, code="rate_limit_exceeded")
+                raise queue_is_full()
             self._admitted, held = self._admitted + count - held, count
 
         try:
