@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 import vkcore
+from vkcore.kernel.shader import LIBRARY, Shader, uses_subgroups
 from vkcore.runtime.vulkan import binding, device, vk
 from vkcore.runtime.vulkan.heaps import CACHED, COHERENT, LOCAL, VISIBLE, Home, ranked_types, tensor_heaps
 from vkcore.runtime.vulkan.memory import Buffer
@@ -76,8 +77,11 @@ def test_features_that_a_driver_only_emulates_are_not_used():
         assert driver(name, has_fast_dot=True, has_fast_mixed_dot=True).has_matrix_units(32)
 
 
-def test_intel_gets_subgroups_of_16():
-    assert driver("INTEL_OPEN_SOURCE_MESA", INTEL).tuning.subgroup == 16
+def test_intel_gets_small_subgroups_only_in_kernels_that_depend_on_their_size():
+    tuned = driver("INTEL_OPEN_SOURCE_MESA", INTEL).tuning
+    assert tuned.subgroup == 8 and tuned.compiler_chooses_subgroup
+    assert uses_subgroups(Shader(LIBRARY, "rms_norm").code) and uses_subgroups(Shader(LIBRARY, "probe_layout").code)
+    assert not uses_subgroups(Shader(LIBRARY, "copy").code)
 
 
 def test_moltenvk():

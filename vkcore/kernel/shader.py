@@ -4,6 +4,7 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 
 from vkcore.errors import VkcoreError
@@ -17,6 +18,7 @@ LIBRARY = _PACKAGE / "shaders" if (_PACKAGE / "shaders/vkcore.glsl").is_file() e
 _NAME, _MEMBER_NAME, _TYPE_BOOL, _TYPE_INT, _TYPE_FLOAT, _TYPE_STRUCT, _TYPE_POINTER = 5, 6, 20, 21, 22, 30, 32
 _SPEC_CONSTANTS, _FUNCTION, _VARIABLE, _DECORATE, _MEMBER_DECORATE = (48, 49, 50), 54, 59, 71, 72
 _SPEC_ID, _OFFSET, _PUSH_CONSTANT = 1, 35, 9
+_CAPABILITY, _SUBGROUP_CAPABILITIES = 17, (*range(61, 69), 6022)  # GroupNonUniform and its kin; CooperativeMatrixKHR
 _NUMBER = "VK_SLOT_"  # starts the name of the constant that VK_NUMBER declares
 
 
@@ -98,6 +100,12 @@ def declarations(code: bytes) -> Iterator[tuple[int, int, list[int]]]:
     while at < len(words) and words[at] & 0xFFFF != _FUNCTION and words[at] >> 16:
         yield at * 4, words[at] & 0xFFFF, words[at + 1 : at + (words[at] >> 16)].tolist()
         at += words[at] >> 16
+
+
+def uses_subgroups(code: bytes) -> bool:
+    """Whether the SPIR-V has a subgroup operation or a matrix, or asks for a thread's place in its subgroup."""
+    capabilities = takewhile(lambda item: item[1] == _CAPABILITY, declarations(code))
+    return any(operands[0] in _SUBGROUP_CAPABILITIES for _, _, operands in capabilities)
 
 
 def text_of(words: list[int]) -> str:

@@ -347,6 +347,8 @@ class Tuning:
     """The numbers that may differ between devices."""
 
     subgroup: int = PREFERRED_SUBGROUP  # The size to ask for, where a driver offers several.
+    # If True, a kernel with no subgroup operation asks for no size, and gets the largest at which it does not spill.
+    compiler_chooses_subgroup: bool = False
     pieces: Pieces = Pieces()
     tiles: Tiles = Tiles()
     direct_tiles: Tiles = DIRECT_TILES
@@ -367,7 +369,12 @@ SOFTWARE = Tuning(
     tiles=Tiles(shapes=Tiles().shapes[-2:]),
 )
 
-AMD = Tuning()
+# On GCN, a workgroup of 1,024 leaves each thread only 64 registers.
+AMD = Tuning(packed_matvec=PackedMatvec(workgroups=(512, 256), resident_threads=512))
 
-# A subgroup has 4 KiB of registers whatever its size, so each of 32 lanes would get only 32 of them.
-INTEL = Tuning(subgroup=16)
+# A subgroup has 128 vector registers whatever its size, so only in the smallest does each lane get 128 of its own.
+INTEL = Tuning(
+    subgroup=8,
+    compiler_chooses_subgroup=True,
+    attention=Attention(own_queries=2, own_sums=8, passes=1),
+)

@@ -222,6 +222,7 @@ def _describe(instance: Any, index: int, handle: Any) -> PhysicalDevice:
     max_fixed = subgroup * sizes.maxComputeWorkgroupSubgroups if fixes_size else 0
     if fixes_size and sizes.minSubgroupSize < sizes.maxSubgroupSize:
         max_workgroup = min(max_workgroup, max_fixed)
+    max_workgroup = 1 << max_workgroup.bit_length() >> 1  # Kernels count on a power of two. Intel's Gen 9 offers 448.
     needs = {flag: flag in enabled for _, needed, _ in FEATURES.values() for flag in needed} | {
         "shaderInt64": core.features.shaderInt64,
         "shaderSignedZeroInfNanPreserveFloat32": v12.shaderSignedZeroInfNanPreserveFloat32,

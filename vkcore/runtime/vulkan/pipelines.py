@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from vkcore.files import atomic_write, cache_folder
-from vkcore.kernel.shader import MAX_PUSH_BYTES
+from vkcore.kernel.shader import MAX_PUSH_BYTES, uses_subgroups
 from vkcore.runtime.progress import Progress, shown
 from vkcore.runtime.vulkan import vk
 from vkcore.runtime.vulkan.physical import PhysicalDevice
@@ -98,13 +98,13 @@ class Pipelines:
         info = vk.struct("VkShaderModuleCreateInfo", codeSize=len(code), pCode=ffi.from_buffer("uint32_t[]", code))
         module = vk.create("vkCreateShaderModule", "VkShaderModule", self._device, info)
         try:
-            return Pipeline(self._device, self._specialize(module, variant.constants))
+            return Pipeline(self._device, self._specialize(module, variant))
         finally:
             lib.vkDestroyShaderModule(self._device, module, vk.NULL)
 
-    def _specialize(self, module: Any, constants: tuple[tuple[int, bytes], ...]) -> Any:
+    def _specialize(self, module: Any, variant: Variant) -> Any:
         entries, data = [], b""
-        for number, packed in constants:
+        for number, packed in variant.constants:
             entries.append((number, len(data), len(packed)))
             data += packed
         specialization = vk.struct(
@@ -121,8 +121,10 @@ class Pipelines:
             pName=_ENTRY_POINT,
             pSpecializationInfo=specialization,
         )
-        subgroup, workgroup = self._physical.features.subgroup_size, int.from_bytes(constants[0][1], "little")
-        if workgroup <= self._physical.max_fixed_workgroup and workgroup % subgroup == 0:
+        features, workgroup = self._physical.features, int.from_bytes(variant.constants[0][1], "little")
+        subgroup = features.subgroup_size
+        is_free = features.tuning.compiler_chooses_subgroup and not uses_subgroups(variant.code)
+        if not is_free and workgroup <= self._physical.max_fixed_workgroup and workgroup % subgroup == 0:
             stage.flags = lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
             vk.chained(
                 stage, vk.struct("VkPipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=subgroup)
