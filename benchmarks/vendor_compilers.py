@@ -94,7 +94,9 @@ def build_pipelines(programs: Path) -> list[dict[str, Any]]:
                     values = {key: int.from_bytes(value, "little") for key, value in variant.constants}
                     constants = {key: values.get(number) for key, (number, _) in shader.interface.constants.items()}
                     constants = {key: value for key, value in constants.items() if value and _SHAPING.search(key)}
-                    rows.append({"kernel": shader.name, "workgroup": values[0]} | read_listing(listing.read()) | constants)
+                    rows.append(
+                        {"kernel": shader.name, "workgroup": values[0]} | read_listing(listing.read()) | constants
+                    )
             yield variant, pipeline
 
     with patch.object(recording, "variants_of", named_variants), patch.object(Pipelines, "_create_all", create_in_turn):

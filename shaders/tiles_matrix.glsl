@@ -19,15 +19,24 @@
 #define locate_b(batch, col) (col)
 #endif
 
-// `staged` has MATRIX lines. Line i holds row i of every matrix of both operands, and is padded against bank conflicts.
+// The matrices need not be square here. One product takes MATRIX rows of a and SUM_COLS of b, SUM_TERMS long.
+CONSTANT uint VK_MATRIX_COLS = 16; CONSTANT uint VK_MATRIX_DEPTH = 16;
+#define SUM_ROWS MATRIX
+#define SUM_COLS VK_MATRIX_COLS
+#define SUM_TERMS VK_MATRIX_DEPTH
+#define TileSum coopmat<float, gl_ScopeSubgroup, SUM_ROWS, SUM_COLS, gl_MatrixUseAccumulator>
+
+// `staged` has VK_LINES lines. Line i holds every row of both operands that is i modulo VK_LINES, and is padded against
+// bank conflicts.
+const uint VK_LINES = SUM_ROWS > SUM_COLS ? SUM_ROWS : SUM_COLS;
 #define A_LINE (TILE_DEPTH / 8u)
-#define PITCH ((TILE_ROWS + TILE_COLS) / MATRIX * A_LINE + 1u)
-#define TILE_STAGED (MATRIX * PITCH)
+#define PITCH ((TILE_ROWS + TILE_COLS) / VK_LINES * A_LINE + 1u)
+#define TILE_STAGED (VK_LINES * PITCH)
 #include "tiles_sums.glsl"
 
 const uint A_FETCHES = (TILE_ROWS * A_LINE + THREADS - 1u) / THREADS;
 const uint B_LINE = TILE_DEPTH / B_SPAN, B_FETCHES = (TILE_COLS * B_LINE + THREADS - 1u) / THREADS;
-const uint TILE_PARTS = TILE_DEPTH / MATRIX;
+const uint TILE_PARTS = TILE_DEPTH / SUM_TERMS;
 // A burst of loads holds up the reads of shared memory behind it. So a large tile spreads the next step's fetches over
 // this many of its first slots, which are explained below.
 const uint TILE_SPREAD = DOWN * ACROSS >= 8u ? TILE_PARTS : 0u;
@@ -36,10 +45,10 @@ TILE_LINE vk_a_lines[A_FETCHES], vk_b_lines[B_FETCHES];
 uvec4 next_a[A_FETCHES];
 RawB next_b[B_FETCHES];
 uint vk_a_place, vk_b_place;  // Where this thread's first fetch of each operand goes in `staged`.
-MatrixA vk_left;
-MatrixB vk_right[ACROSS];
+coopmat<float16_t, gl_ScopeSubgroup, SUM_ROWS, SUM_TERMS, gl_MatrixUseA> vk_left;
+coopmat<float16_t, gl_ScopeSubgroup, SUM_TERMS, SUM_COLS, gl_MatrixUseB> vk_right[ACROSS];
 
-uint vk_place(uint line, uint eight) { return line % MATRIX * PITCH + line / MATRIX * A_LINE + eight; }
+uint vk_place(uint line, uint eight) { return line % VK_LINES * PITCH + line / VK_LINES * A_LINE + eight; }
 
 // The line, and the piece of it, that this thread fetches in its turn `i`, if a line has `pieces`.
 uvec2 vk_item(uint i, uint pieces) {
@@ -69,14 +78,14 @@ void fetch_step(uint start, uint turn, uint turns) {
 void vk_stage_a(uint i, uint start) {
     uvec2 item = vk_item(i, A_LINE);
     if (TILE_ROWS * A_LINE % THREADS != 0u && item.x >= TILE_ROWS) return;
-    uint at = THREADS / A_LINE % MATRIX == 0u ? vk_a_place + vk_place(i * (THREADS / A_LINE), 0u) : vk_place(item.x, item.y);
+    uint at = THREADS / A_LINE % VK_LINES == 0u ? vk_a_place + vk_place(i * (THREADS / A_LINE), 0u) : vk_place(item.x, item.y);
     staged[at] = mix(next_a[i], uvec4(0u), bvec4(TILE_RAGGED && start + item.y * 8u >= depth));
 }
 
 void vk_stage_b(uint i, uint start) {
     uvec2 item = vk_item(i, B_LINE);
     if (TILE_COLS * B_LINE % THREADS != 0u && item.x >= TILE_COLS) return;
-    uint at = THREADS / B_LINE % MATRIX == 0u
+    uint at = THREADS / B_LINE % VK_LINES == 0u
         ? vk_b_place + vk_place(i * (THREADS / B_LINE), 0u) : vk_place(TILE_ROWS + item.x, item.y * (B_SPAN / 8u));
     bvec4 is_past = bvec4(TILE_RAGGED && start + item.y * B_SPAN >= depth);
     [[unroll]] for (uint part = 0u; part < B_SPAN / 8u; part++) staged[at + part] = mix(unpack_b(next_b[i], part), uvec4(0u), is_past);
@@ -87,11 +96,15 @@ void stage_step(uint start) {
     VK_UNROLLED(i, B_FETCHES, vk_stage_b(i, start))
 }
 
-// A step is cut into parts of MATRIX terms, and a slot is one band of one part. This loads a slot's operands.
+// Where matrix i starts, among those of `size` rows that follow row `own`. The first form is a constant offset.
+#define vk_matrix_place(own, size, i, eight) \
+    (size == VK_LINES ? (own) / VK_LINES * A_LINE + (eight + (i) * A_LINE) : vk_place((own) + (i) * size, eight))
+
+// A step is cut into parts of SUM_TERMS terms, and a slot is one band of one part. This loads a slot's operands.
 void vk_load_slot(uint slot) {
-    uint first = slot / DOWN * (MATRIX / 8u), right = (TILE_ROWS + tile_own_col) / MATRIX * A_LINE;
-    if (slot % DOWN == 0u) VK_UNROLLED(j, ACROSS, coopMatLoad(vk_right[j], staged, right + (first + j * A_LINE), PITCH, COLUMN_MAJOR))
-    coopMatLoad(vk_left, staged, tile_own_row / MATRIX * A_LINE + (first + slot % DOWN * A_LINE), PITCH, ROW_MAJOR);
+    uint first = slot / DOWN * (SUM_TERMS / 8u), right = TILE_ROWS + tile_own_col;
+    if (slot % DOWN == 0u) VK_UNROLLED(j, ACROSS, coopMatLoad(vk_right[j], staged, vk_matrix_place(right, SUM_COLS, j, first), PITCH, COLUMN_MAJOR))
+    coopMatLoad(vk_left, staged, vk_matrix_place(tile_own_row, SUM_ROWS, slot % DOWN, first), PITCH, ROW_MAJOR);
 }
 
 void vk_multiply_slot(uint slot) {

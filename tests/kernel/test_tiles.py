@@ -29,11 +29,11 @@ def test_every_tile_shape_ragged_and_split(shape, monkeypatch):
     visible, dispatch, seen = PhysicalDevice.visible_features, Call.dispatch, []
 
     def watch(call, shader, **arguments):
-        if not call.features.matrix_size:
+        if not call.features.tile_matrix:
             pytest.skip("this device has no matrix units")
         constants = {name: value for part in arguments.get("parts", ()) for name, value in part.constants.items()}
         if "TILE_SPLITS" in constants:
-            seen.append((shader.name, call.features.matrix_size, constants))
+            seen.append((shader.name, call.features.tile_matrix[0], constants))
         dispatch(call, shader, **arguments)
 
     monkeypatch.setattr(

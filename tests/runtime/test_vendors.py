@@ -75,6 +75,8 @@ def test_features_that_a_driver_only_emulates_are_not_used():
     for name in ("AMD_PROPRIETARY", "AMD_OPEN_SOURCE"):
         assert not driver(name, has_fast_dot=True).has_matrix_units(32)
         assert driver(name, has_fast_dot=True, has_fast_mixed_dot=True).has_matrix_units(32)
+    iris, arc = (driver("INTEL_OPEN_SOURCE_MESA", INTEL, device_id=number) for number in (0x9A49, 0x56A0))
+    assert not iris.has_matrix_units(8) and arc.has_matrix_units(8) and iris.has_matrix_units(16)
 
 
 def test_intel_gets_small_subgroups_only_in_kernels_that_depend_on_their_size():

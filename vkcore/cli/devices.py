@@ -51,13 +51,13 @@ def _device_rows(entry: dict[str, Any]) -> list[tuple[str, object]]:
     if entry["missing"]:
         return [*rows, ("unusable, for want of", ", ".join(entry["missing"]))]
     features = entry["features"]
-    side = features["matrix_size"]
+    matrix = [side] * 3 if (side := features["matrix_size"]) else features["oblong_matrix"]
     return [
         *rows,
         ("driver", entry["driver"]),
         ("memory", size_text(entry["memory_bytes"])),
         ("subgroup size", features["subgroup_size"]),
         ("shared memory", size_text(features["shared_bytes"])),
-        ("matrix units", f"{side}x{side} float16" if side else "no"),
+        ("matrix units", f"{'x'.join(map(str, matrix))} float16" if matrix else "no"),
         ("int8 dot products", "yes" if features["integer_dot"] else "no"),
     ]

@@ -16,10 +16,17 @@ class Features:
     shared_bytes: int
     max_workgroup: int
     compute_units: int  # This is a guess if the driver does not report it.
-    matrix_size: int  # The side of its float16 cooperative matrices: 16, 8, or 0 if it has none.
+    matrix_size: int  # The side of its square float16 cooperative matrices: 16, 8, or 0 if it has none.
     integer_dot: bool  # True if it has dot products of packed int8.
     tuning: Tuning = field(default_factory=Tuning, repr=False, hash=False)
     known_layout: bool = False  # True if its matrices lie in the lanes as `known_place` in matrix_units.glsl says.
+    oblong_matrix: tuple[int, int, int] | None = None  # The rows, columns and depth of matrices that are not square.
+
+    @property
+    def tile_matrix(self) -> tuple[int, int, int] | None:
+        """The rows, columns and depth of the matrices that tiles_matrix.glsl would use, or None if it cannot run."""
+        side = self.matrix_size
+        return (side, side, side) if side else self.oblong_matrix
 
     @property
     def fills_matrices(self) -> bool:

@@ -41,7 +41,8 @@ def _matrix_shape(
     features: Features, tuned: tuning.Tiles, rows: int, cols: int, depth: int, batch: int
 ) -> tuple[TileShape, int]:
     """The tile that should be fastest, and how many workgroups should share the depth of each."""
-    shapes, costs, matrix = list(tuned.shapes), tuned.costs, features.matrix_size
+    assert features.tile_matrix
+    shapes, costs, (matrix, matrix_cols, _) = list(tuned.shapes), tuned.costs, features.tile_matrix
     if matrix == 8:  # A tile keeps its number of matrices, since larger ones take minutes to compile.
         shapes = [TileShape(r // 2, c // 2, max(d // 2, _LONGEST_FETCH), *grid) for r, c, d, *grid in shapes]
 
@@ -66,6 +67,7 @@ def _matrix_shape(
         for splits in tuned.splits
         if _shared_bytes(shape, tuned, matrix) <= features.shared_bytes
         and shape.subgroup_rows * shape.subgroup_cols * features.subgroup_size <= features.max_workgroup
+        and shape.cols % (shape.subgroup_cols * matrix_cols) == 0
     ]
     return min(fitting, key=lambda choice: cost(*choice))
 
@@ -75,8 +77,8 @@ def tile(
 ) -> Tiling:
     """Plan `batch` products of [rows, depth] by [cols, depth].
 
-    Set `matrix_units` if the shader includes tiles_matrix.glsl rather than tiles.glsl. A shader with its own loop over
-    tiles_sums.glsl sets it to the `Tiles` to choose from.
+    Set `matrix_units` if the shader includes tiles_matrix.glsl rather than tiles.glsl, which needs
+    `features.tile_matrix`. A shader with its own loop over tiles_sums.glsl sets it to the `Tiles` to choose from.
     """
     if matrix_units:
         tuned = matrix_units if isinstance(matrix_units, tuning.Tiles) else call.features.tuning.tiles
@@ -84,7 +86,8 @@ def tile(
         shape, splits = _matrix_shape(call.features, tuned, _ceil(rows, 16) * 16, cols, depth, batch)
         workgroup = shape.subgroup_rows * shape.subgroup_cols * call.features.subgroup_size
         constants = {f"TILE_{name.upper()}": size for name, size in shape._asdict().items()}
-        constants |= {"MATRIX": call.features.matrix_size, "TILE_RAGGED": depth % shape.depth != 0}
+        constants |= zip(("MATRIX", "VK_MATRIX_COLS", "VK_MATRIX_DEPTH"), call.features.tile_matrix or (), strict=True)
+        constants["TILE_RAGGED"] = depth % shape.depth != 0
     else:
         shape, splits, workgroup, constants = tuning.PLAIN_TILE, 1, tuning.PLAIN_TILE_WORKGROUP, {}
     tiles = batch * _ceil(rows, shape.rows) * _ceil(cols, shape.cols)

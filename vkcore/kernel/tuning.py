@@ -9,7 +9,7 @@ The constants before the classes cannot differ between devices, because they are
 are built into a shader.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 
@@ -373,8 +373,20 @@ SOFTWARE = Tuning(
 AMD = Tuning(packed_matvec=PackedMatvec(workgroups=(512, 256), resident_threads=512))
 
 # A subgroup has 128 vector registers whatever its size, so only in the smallest does each lane get 128 of its own.
+# Tiles are halved for matrices of 8 rows, and a subgroup then holds 8 x 16 sums.
+_INTEL_TILES = (TileShape(128, 128, 64, 8, 4), TileShape(64, 128, 64, 4, 4), TileShape(32, 64, 64, 2, 2))
 INTEL = Tuning(
     subgroup=8,
     compiler_chooses_subgroup=True,
-    attention=Attention(own_queries=2, own_sums=8, passes=1),
+    tiles=Tiles(shapes=_INTEL_TILES),
+    grouped=Grouped(bits_in_flight=4, shapes=(TileShape(32, 64, 64, 2, 4), TileShape(64, 128, 64, 4, 4))),
+    attention=Attention(own_queries=2, own_sums=8, passes=1, most_shared_heads=1),
+)
+# Its registers are twice as wide, so a subgroup of 16 holds 16 x 16 sums.
+INTEL_XE2 = replace(
+    INTEL,
+    subgroup=16,
+    tiles=Tiles(shapes=(TileShape(128, 128, 64, 4, 4), TileShape(64, 128, 64, 2, 4), TileShape(32, 64, 64, 2, 2))),
+    grouped=Grouped(bits_in_flight=4),
+    attention=replace(INTEL.attention, most_shared_heads=2),
 )

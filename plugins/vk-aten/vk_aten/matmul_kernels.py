@@ -27,7 +27,7 @@ def multiply(
     if rows <= call.features.tuning.matvec.most_rows and 0 < depth <= tuning.LONGEST_DOT_PRODUCT and b.strides[2] == 1:
         _multiply_vectors(call, a, b, parts)
         return
-    on_matrix_units = bool(call.features.matrix_size) and b.dtype == "float16"
+    on_matrix_units = bool(call.features.tile_matrix) and b.dtype == "float16"
     if on_matrix_units and call.exceeds_half:
         a = call.scaled_halves(a, call.norm)
         parts.append(Part(constants={"SCALED_ROWS": True}))

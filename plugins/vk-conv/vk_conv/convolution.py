@@ -68,7 +68,7 @@ def _convolve(
         store.writes["y"] = sums.permute(order)
     # A weight that precision="fp16" left as float32 may be one that halves cannot hold.
     fits_halves = weight.dtype == "float16" and call.may_halve(x, 0)
-    _tiled(call, x.permute(order), window, transposed, groups, fits_halves and bool(call.features.matrix_size), parts)
+    _tiled(call, x.permute(order), window, transposed, groups, fits_halves and bool(call.features.tile_matrix), parts)
     if afterwards:
         call.elementwise(afterwards.steps, [sums, sums, *afterwards.operands], call.output())
 

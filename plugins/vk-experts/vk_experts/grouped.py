@@ -65,7 +65,7 @@ def _sorting_workgroup(call: Call, pairs: int) -> int:
 
 def uses_matrix_units(call: Call, product: Product) -> bool:
     has_halves = call.exceeds_half or call.may_halve(product.x, 0)
-    return bool(call.features.matrix_size and has_halves and (product.scales or product.weight.dtype == "float16"))
+    return bool(call.features.tile_matrix and has_halves and (product.scales or product.weight.dtype == "float16"))
 
 
 def _choose_kernel(call: Call, product: Product) -> tuple[Shader, tuning.Tiles | None]:

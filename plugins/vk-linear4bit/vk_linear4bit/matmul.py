@@ -10,7 +10,7 @@ MATMUL, MATMUL_MATRIX, MATMUL_DIRECT = (Shader(__file__, name) for name in ("mat
 
 
 def uses_matrix_units(call: Call, x: Tensor) -> bool:
-    return bool(call.features.matrix_size) and (call.exceeds_half or call.may_halve(x, 0))
+    return bool(call.features.tile_matrix) and (call.exceeds_half or call.may_halve(x, 0))
 
 
 def multiply_matrix(call: Call, x: Tensor, cols: int, parts: list[Part]) -> None:

@@ -5,8 +5,8 @@ Each takes a chunk of rows for each sequence of a batch, and returns a result fo
 state that it is given. A chunk may be padded on the left with copies of its first token, at that token's position:
 the copies get that token's result, and leave the state alone.
 
-With `slots`, [batch, 2], the state's first axis is a pool. Each sequence reads the first of its two slots and writes the
-second, and the whole pool is returned. A slot is clamped to the pool. No sequence may write one that another uses.
+With `slots`, [batch, 2], the state's first axis is a pool. Each sequence reads the first of its two slots and writes
+the second, and the whole pool is returned. A slot is clamped to the pool. No sequence may write one that another uses.
 """
 
 from collections.abc import Callable

@@ -55,7 +55,7 @@ _PROPERTIES = {
     "VkPhysicalDeviceShaderIntegerDotProductProperties": "VK_KHR_shader_integer_dot_product",
 }
 _BUDGET = "VK_EXT_memory_budget"
-_HIDEABLE = ("matrix", "dot", "layout", "queue", "budget")
+_HIDEABLE = ("matrix", "square", "dot", "layout", "queue", "budget")
 _NO_FEATURES = Features(0, 0, 0, 0, 0, False)
 _lock = threading.Lock()
 _owner = 0  # the process that started Vulkan
@@ -114,7 +114,8 @@ class PhysicalDevice:
         hidden = hidden_features()
         return replace(
             self.features,
-            matrix_size=0 if "matrix" in hidden else self.features.matrix_size,
+            matrix_size=0 if hidden & {"matrix", "square"} else self.features.matrix_size,
+            oblong_matrix=None if "matrix" in hidden else self.features.oblong_matrix,
             integer_dot=self.features.integer_dot and "dot" not in hidden,
         )
 
@@ -196,6 +197,8 @@ def _describe(instance: Any, index: int, handle: Any) -> PhysicalDevice:
         is_software=device.kind == "software",
         has_fast_dot=bool(dot.integerDotProduct4x8BitPackedSignedAccelerated),
         has_fast_mixed_dot=bool(dot.integerDotProduct4x8BitPackedMixedSignednessAccelerated),
+        device_id=basic.deviceID,
+        smallest_subgroup=sizes.minSubgroupSize,
     )
     found = {name: vk.struct(name) for name, (extension, _, _) in FEATURES.items() if extension in offered}
     core = vk.chained(vk.struct("VkPhysicalDeviceFeatures2"), *found.values())
@@ -239,7 +242,7 @@ def _describe(instance: Any, index: int, handle: Any) -> PhysicalDevice:
         "vulkanMemoryModel",
         "vulkanMemoryModelDeviceScope",
     } <= enabled
-    has_matrices &= driver.has_matrix_units(subgroup)
+    matrices = _matrix_shapes(instance, handle) if has_matrices and driver.has_matrix_units(subgroup) else []
     memory = ffi.new("VkPhysicalDeviceMemoryProperties*")
     lib.vkGetPhysicalDeviceMemoryProperties(handle, memory)
     types = [memory.memoryTypes[number] for number in range(memory.memoryTypeCount)]
@@ -257,7 +260,8 @@ def _describe(instance: Any, index: int, handle: Any) -> PhysicalDevice:
             compute_units=nvidia.shaderSMCount
             or amd.activeComputeUnitCount
             or (tuning.DISCRETE_COMPUTE_UNITS if device.kind == "discrete" else tuning.OTHER_COMPUTE_UNITS),
-            matrix_size=_matrix_size(instance, handle) if has_matrices else 0,
+            matrix_size=next((shape[0] for shape in matrices if len({*shape}) == 1), 0),
+            oblong_matrix=next((shape for shape in matrices if len({*shape}) > 1), None),
             integer_dot="shaderIntegerDotProduct" in enabled and driver.wants_integer_dot,
             tuning=driver.tuning,
         ),
@@ -279,17 +283,15 @@ def _describe(instance: Any, index: int, handle: Any) -> PhysicalDevice:
     )
 
 
-def _matrix_size(instance: Any, handle: Any) -> int:
-    """The side of the square float16 matrices with float32 sums that the device multiplies, or 0."""
+def _matrix_shapes(instance: Any, handle: Any) -> list[tuple[int, int, int]]:
+    """The rows, columns and depth of the float16 products with float32 sums that kernels can use, largest first."""
     name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
     function = ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(instance, name.encode()))
     half, single = lib.VK_COMPONENT_TYPE_FLOAT16_KHR, lib.VK_COMPONENT_TYPE_FLOAT32_KHR
-    shapes = vk.listed(function, "VkCooperativeMatrixPropertiesKHR", handle)
-    sizes = [
-        item.MSize
-        for item in shapes
-        if item.MSize == item.NSize == item.KSize in (8, 16)
-        and (item.AType, item.BType, item.CType, item.ResultType) == (half, half, single, single)
+    shapes = [
+        (item.MSize, item.NSize, item.KSize)
+        for item in vk.listed(function, "VkCooperativeMatrixPropertiesKHR", handle)
+        if (item.AType, item.BType, item.CType, item.ResultType) == (half, half, single, single)
         and item.scope == lib.VK_SCOPE_SUBGROUP_KHR
     ]
-    return max(sizes, default=0)
+    return sorted((shape for shape in shapes if {*shape} <= {8, 16}), reverse=True)

@@ -8,6 +8,7 @@ from vkcore.kernel import tuning
 from vkcore.runtime.vulkan.vk import lib
 
 AMD, INTEL = 0x1002, 0x8086  # PCI vendor ids
+_ARC_A = 0x56  # the high byte of those cards' PCI device ids
 _MOLTEN_VK_1_3 = 10300  # MoltenVK's driverVersion is 10,000 times its major version and 100 times its minor one
 
 
@@ -19,12 +20,15 @@ class Driver:
     is_software: bool
     has_fast_dot: bool  # True if it says that dot products of packed int8 are accelerated
     has_fast_mixed_dot: bool  # The same for one signed and one unsigned operand
+    device_id: int = 0
+    smallest_subgroup: int = 0
 
     @property
     def tuning(self) -> tuning.Tuning:
         if self.is_software:
             return tuning.SOFTWARE
-        return {AMD: tuning.AMD, INTEL: tuning.INTEL}.get(self.vendor, tuning.Tuning())
+        intel = tuning.INTEL_XE2 if self.smallest_subgroup == 16 else tuning.INTEL
+        return {AMD: tuning.AMD, INTEL: intel}.get(self.vendor, tuning.Tuning())
 
     @property
     def wants_integer_dot(self) -> bool:
@@ -38,6 +42,8 @@ class Driver:
         if self.id in (lib.VK_DRIVER_ID_AMD_PROPRIETARY, lib.VK_DRIVER_ID_AMD_OPEN_SOURCE):
             # These offer them on every card. RDNA 3 brought the units, and the mixed dot product with them.
             return self.has_fast_mixed_dot
+        if self.vendor == INTEL:  # Mesa emulates them on every chip. Xe 2, whose subgroups start at 16, has the units.
+            return subgroup == 16 or self.device_id >> 8 == _ARC_A
         return True
 
     @property
