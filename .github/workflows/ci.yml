@@ -25,11 +25,10 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: sudo apt-get update -qq && sudo apt-get install -qq -y spirv-cross
       - run: scripts/lint
       - run: scripts/test -q -n auto tests
 
-  amd-compiler:
+  other-compilers:
     runs-on: ubuntu-24.04
     container: python:3.11-bookworm
     steps:
@@ -37,6 +36,7 @@ jobs:
       - run: scripts/setup --dev
       - run: scripts/vendor-drivers "$RUNNER_TEMP/drivers"
       - run: scripts/run python benchmarks/vendor_compilers.py "$RUNNER_TEMP/drivers"
+      - run: SPIRV_CROSS="$RUNNER_TEMP/drivers/spirv-cross" scripts/test tests/kernel/test_portability.py
 
   # This job has not run yet on either system.
   other-systems:

@@ -13,11 +13,12 @@ from vkcore.kernel.shader import LIBRARY, Shader
 
 ROOT = Path(__file__).parents[2]
 SHADERS = [Shader(source.parent, source.stem) for source in glsl.find_sources(ROOT)]
-needs_spirv_cross = pytest.mark.skipif(not shutil.which("spirv-cross"), reason="SPIRV-Cross is not installed")
+SPIRV_CROSS = os.environ.get("SPIRV_CROSS")
+needs_spirv_cross = pytest.mark.skipif(not SPIRV_CROSS, reason="set SPIRV_CROSS to that of scripts/vendor-drivers")
 
 
 def in_metal(path):
-    command = ["spirv-cross", "--msl", "--msl-version", "30000", path]
+    command = [SPIRV_CROSS, "--msl", "--msl-version", "30000", path]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, f"{path}: {done.stderr}"
     return done.stdout
