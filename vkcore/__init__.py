@@ -1,4 +1,4 @@
-"""Run unmodified PyTorch models on any Vulkan GPU."""
+"""Run unmodified PyTorch models on a Vulkan GPU."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
