@@ -56,6 +56,15 @@ def test_a_mechanism_matches_transformers(kind, chunk):
         assert loaded.stats["recordings"] == recordings
 
 
+@torch.no_grad()
+def test_a_slice_that_counts_back_from_a_context_of_any_length_takes_a_single_token():
+    model, ids = shrunken("gpt_neo"), torch.randint(3, 160, (1, 1))
+    with vkcore.load(compile_decoder(model, context=CONTEXT, max_context=64, chunk=CHUNK), check=False) as loaded:
+        decoder = Decoder(loaded, context=CONTEXT, prepare=False)
+        list(decoder.generate(ids[0].tolist(), 1))
+        assert_same(torch.tensor(decoder.logits()), model(input_ids=ids).logits[0, -1], 1e-3)
+
+
 @pytest.mark.parametrize(
     "kind, cause",
     [

@@ -1,6 +1,7 @@
 """Drops the bounds that export derives from its guess that no dynamic size is below 2.
 
 From `pos + n <= 16` it derives, and asserts, `pos <= 14`. That would refuse one token at a cache's last position.
+From `count == n`, where only running tells `count`, it derives `count >= 2`. That would refuse a size of 1.
 """
 
 import operator
@@ -21,7 +22,9 @@ def drop_derived_bounds(graph: Graph) -> None:
     for node in asserts:
         condition = node.source
         leaves = _leaves(condition)
-        if any(leaf.producer is None for leaf in leaves):
+        if _states_the_guess(condition, graph):
+            graph.remove(node)  # The model's own check of that would have left no node, since export takes it as true.
+        elif any(leaf.producer is None for leaf in leaves):
             for leaf in leaves:
                 others.setdefault(leaf, []).append(condition)
         elif (comparison := condition.made_by(*_OUTWARD)) and comparison["left"] in leaves:
@@ -35,6 +38,13 @@ def drop_derived_bounds(graph: Graph) -> None:
             for other in others.get(number, ())
         ):
             graph.remove(node)
+
+
+def _states_the_guess(condition: Value, graph: Graph) -> bool:
+    """Whether it is `size >= 2`, for a dynamic size of an input."""
+    if not (comparison := condition.made_by("sym.ge")) or comparison["right"] != _GUESS:
+        return False
+    return isinstance(size := comparison["left"], Value) and size.producer is None and size not in graph.inputs
 
 
 def _leaves(value: Value) -> set[Value]:
