@@ -41,6 +41,8 @@ def test_examples_run(page, tmp_path, monkeypatch, install):
     if page.name == "transcribe.md":
         shutil.copy(ROOT / "plugins/vk-transcribe/tests/speech/hello.mp3", tmp_path)
         monkeypatch.setenv("VKCORE_CHECK", "0")  # The encoder is large for a software driver.
+    if page.name == "embed.md":
+        monkeypatch.setenv("VKCORE_CHECK", "0")
     names = {"__name__": "example"}
     for quoted, language, text in blocks(page):
         if language == "python" and not quoted:

@@ -63,6 +63,7 @@ def app_of(backend: Backend, access: Access) -> ASGIApp:
     routes = [
         Route("/v1/completions", partial(complete, "completions"), methods=["POST"]),
         Route("/v1/chat/completions", partial(complete, "chat"), methods=["POST"]),
+        Route("/v1/embeddings", partial(complete, "embeddings"), methods=["POST"]),
         Route("/v1/models", list_models),
         Route("/v1/models/{name:path}", show_model),
         Route("/health", health),

@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 
 from vk_serve.errors import ApiError
 
-Endpoint = Literal["chat", "completions"]
+Endpoint = Literal["chat", "completions", "embeddings"]
 SWITCH_SECONDS = 0.0005  # Python's default lets the engine and the loop keep each other waiting for 5 ms
 
 

@@ -186,7 +186,15 @@ class ChatBody(Body):
     chat_template_kwargs: dict[str, Any] = {}
 
 
-_B = TypeVar("_B", bound=Body)
+class EmbeddingBody(_Fields):
+    model: str = ""
+    input: str | Items[str] | Items[int] | Items[Items[int]]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    truncate: bool | None = None
+
+
+_B = TypeVar("_B", bound=_Fields)
 
 
 def parse(kind: type[_B], data: bytes) -> _B:

@@ -15,7 +15,7 @@ from vkcore import VkcoreError
 
 Host = Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 for all of this machine's.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on; 0 for any free one.")]
-Parallel = Annotated[int, typer.Option(min=1, help="The most replies that are generated at once.")]
+Parallel = Annotated[int, typer.Option(min=1, help="The most replies that are generated, or texts embedded, at once.")]
 MaxQueue = Annotated[int, typer.Option(min=0, help="The most replies that wait for their turn.")]
 CacheTokens = Annotated[int | None, typer.Option(min=1, help="The size of the KV cache that all requests share.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="VKCORE_API_KEY", metavar="KEY", help="Require this key.")]
@@ -28,6 +28,7 @@ Template = Annotated[
     typer.FileText | None,
     typer.Option(metavar="FILE", encoding="utf-8-sig", help="A Jinja chat template, in place of the model's."),
 ]
+Truncate = Annotated[bool, typer.Option("--truncate", help="Cut a text that is too long to embed; do not refuse it.")]
 Replicas = Annotated[
     int | None,
     typer.Option(min=1, help="Run this many engines, one on each GPU, with Ray. --device then takes a list."),
@@ -49,6 +50,7 @@ def serve(
     allow_host: Hosts = None,
     name: Name = None,
     chat_template: Template = None,
+    truncate: Truncate = False,
     replicas: Replicas = None,
     ray_address: RayAddress = None,
     quantize: commands.Quantization = commands.Quantize.none,
@@ -59,7 +61,7 @@ def serve(
     device: commands.Device = None,
     trust_remote_code: commands.Trust = False,
 ) -> None:
-    """Serve a language model to many users at once, behind OpenAI's API."""
+    """Serve a language or embedding model to many users at once, behind OpenAI's API."""
     from vk_serve import server
     from vk_serve.guard import Access
     from vk_serve.loading import Settings, loaded
@@ -80,9 +82,8 @@ def serve(
         "trust_remote_code": trust_remote_code,
         "cache_tokens": cache_tokens,
     }
-    settings = Settings(
-        model, name or model, parallel, max_queue, chat_template.read() if chat_template else None, options
-    )
+    template = chat_template.read() if chat_template else None
+    settings = Settings(model, name or model, parallel, max_queue, template, truncate, options)
     with server.bind(host, port) as listener:
         if api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             console.note("Anyone who can reach this machine can use the model. Set --api-key to prevent that.")

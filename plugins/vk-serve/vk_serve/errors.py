@@ -23,3 +23,7 @@ class ApiError(Exception):
 
 def queue_is_full() -> ApiError:
     return ApiError("The server's queue is full. Try again soon.", 429, code="rate_limit_exceeded")
+
+
+def engine_stopped(cause: str) -> ApiError:
+    return ApiError(f"The engine has stopped: {cause}", 503)

@@ -2,6 +2,7 @@
 
 BODY_BYTES = 4 * 2**20
 CHOICES = 128  # of one request: `n` times the number of prompts
+INPUTS = 2048  # of one request for embeddings
 STOP_STRINGS = 16
 STOP_LENGTH = 256
 TOOLS = 128

@@ -25,7 +25,9 @@ class Metrics:
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
         self._engines: Mapping[str, Mapping[str, int]] = {}
-        self._requests = Counter("vkcore_requests", "Completions asked for.", ["status"], registry=registry)
+        self._requests = Counter(
+            "vkcore_requests", "Completions and embeddings asked for.", ["status"], registry=registry
+        )
         self._seconds = Histogram(
             "vkcore_request_seconds", "Time to a reply's end.", buckets=_SECONDS, registry=registry
         )

@@ -16,7 +16,7 @@ from vk_llm.requests import Output
 from vk_serve import chat, completions
 from vk_serve.backend import Endpoint, ServedModel
 from vk_serve.bodies import Body, ChatBody, CompletionBody, parse
-from vk_serve.errors import ApiError, queue_is_full
+from vk_serve.errors import ApiError, engine_stopped, queue_is_full
 from vk_serve.inbox import Courier, Inbox
 from vk_serve.plans import Json, Plan
 from vkcore import VkcoreError
@@ -45,10 +45,12 @@ class Service:
 
     async def stats(self) -> dict[str, dict[str, int]]:
         if self.failure is not None:
-            raise self._stopped()
+            raise engine_stopped(self.failure)
         return {"0": asdict(self._llm.stats())}
 
     async def answer(self, endpoint: Endpoint, data: bytes) -> AsyncGenerator[bytes, None]:
+        if endpoint == "embeddings":
+            raise ApiError("This model writes text. For embeddings, serve one of sentence-transformers.", param="model")
         held, jobs = 0, []
 
         def hold(count: int) -> None:
@@ -75,7 +77,7 @@ class Service:
             param = "messages" if endpoint == "chat" else "prompt"
             raise ApiError(f"{error} Shorten it.", param=param, code="context_length_exceeded") from None
         except VkcoreError as error:
-            raise (ApiError(str(error)) if self.failure is None else self._stopped()) from None
+            raise (ApiError(str(error)) if self.failure is None else engine_stopped(self.failure)) from None
         finally:
             hold(0)
             for job in jobs:
@@ -129,11 +131,8 @@ class Service:
 
     def _failed(self, cause: str, plan: Plan) -> ApiError:
         if self.failure is not None:
-            return self._stopped()
+            return engine_stopped(self.failure)
         return ApiError(cause, 400 if plan.requests[0].grammar else 500)
-
-    def _stopped(self) -> ApiError:
-        return ApiError(f"The engine has stopped: {self.failure}", 503)
 
 
 async def _call(is_quick: bool, function: Callable[..., _T], *args: Any) -> _T:
