@@ -39,6 +39,7 @@ def expected_of(model, extractor, tokenizer, samples, **options):
     features = extractor(samples, sampling_rate=16000, truncation=False, return_tensors="pt").input_features
     token = model.detect_language(features, num_segment_frames=extractor.nb_max_frames).item()
     language = options.pop("language", tokenizer.decode([token]).strip("<|>"))
+    options["return_timestamps"] = len(samples) > extractor.n_samples
     segments, end = [], model.generation_config.eos_token_id
     for found in model.generate(features, language=language, return_segments=True, **options)["segments"][0]:
         if (text := tokenizer.decode(found["tokens"][found["tokens"] < end])).strip():
