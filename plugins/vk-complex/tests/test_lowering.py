@@ -136,3 +136,11 @@ def test_rotary_embeddings_fuse(dtype, is_swapped):
     shapes = {1: Dim("n")}, {0: Dim("n")}, None
     ops = assert_matches_eager(rotate, short, more_args=[long], dynamic_shapes=shapes).report.ops
     assert ops["vk.rope"] == 1 and "aten.cat.default" not in ops
+
+
+def test_a_rotary_embedding_of_pairs_that_are_never_flattened_fuses():
+    def rotate(x, angles):
+        return torch.view_as_real(torch.view_as_complex(x) * torch.polar(torch.ones_like(angles), angles))
+
+    ops = assert_matches_eager(rotate, (torch.randn(3, 5, 8, 2), torch.rand(5, 8))).report.ops
+    assert ops["vk.rope"] == 1 and "aten.cat.default" not in ops

@@ -88,6 +88,18 @@ def test_one_tensor_of_one_token(form):
     assert program.report.ops["vk.rope"] == 1
 
 
+@pytest.mark.parametrize(
+    ("shape", "table", "count"),
+    [((3, 5, 7, 2), (5, 7), 1), ((3, 5, 2), (3, 1), 1), ((2,), (), 1), ((5, 3), (5,), 0), ((1, 2), (5,), 0)],
+)
+def test_pairs_on_an_axis_of_their_own(shape, table, count):
+    def turn(x, cos, sin):
+        return torch.stack([x[..., 0] * cos - x[..., 1] * sin, x[..., 0] * sin + x[..., 1] * cos], -1)
+
+    program = assert_matches_elementwise(turn, (torch.randn(shape), torch.randn(table), torch.randn(table)))
+    assert program.report.ops.get("vk.rope", 0) == count
+
+
 class Complex(torch.nn.Module):
     def __init__(self):
         super().__init__()

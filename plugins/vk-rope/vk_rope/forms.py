@@ -61,6 +61,13 @@ def strided_pairs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return _interleave(*_turn(x[..., ::2], x[..., 1::2], cos, sin))
 
 
+def separate_pairs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The pairs have an axis of their own, both before and after."""
+    import torch
+
+    return torch.stack(_turn(x[..., 0], x[..., 1], cos, sin), -1)
+
+
 def complex_pairs(x: Tensor, turns: Tensor) -> Tensor:
     import torch
 

@@ -34,6 +34,9 @@ def patterns() -> Iterator[Pattern]:
         check = partial(_check, tables=("cos", "sin"), share=_X[-1] // tables[-1])
         replace = partial(_replace, interleaved=interleaved)
         yield Pattern(function.__name__.replace("_", "-"), function, [_X, tables, tables], replace, check=check)
+    # It is a part of the forms above, so it waits for them.
+    example = [(*_X[:-1], _X[-1] // 2, 2), _SHARED, _SHARED]
+    yield Pattern("separate-pairs", forms.separate_pairs, example, _replace_separate, check=_check_separate, priority=-1)
     yield Pattern(
         "complex-pairs", forms.complex_pairs, [_X, (_SHARED, "complex64")], _replace_complex, check=_check_complex
     )
@@ -56,6 +59,19 @@ def _emit(match: Match, cos: Value, sin: Value, interleaved: bool) -> Value:
 
 def _replace(match: Match, interleaved: bool) -> Value:
     return _emit(match, match["cos"], match["sin"], interleaved)
+
+
+def _check_separate(match: Match) -> str | None:
+    return None if match["x"].shape == match.output.shape else "x must hold pairs, and the tables broadcast to them"
+
+
+def _replace_separate(match: Match) -> Value:
+    """Each pair is taken as a head of two elements, with a table of one angle."""
+    cos, sin = (
+        match.graph.add("aten.unsqueeze.default", (table, table.rank), table.like(shape=(*table.shape, 1)))
+        for table in (match["cos"], match["sin"])
+    )
+    return _emit(match, cos, sin, interleaved=True)
 
 
 def _picked_by(match: Match, value: Value) -> Node | None:
