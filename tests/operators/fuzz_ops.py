@@ -38,7 +38,7 @@ from vkcore.registry.registry import Registry
 from vkcore.runtime.memory import blocks
 from vkcore.testing import assert_same
 
-PLUGINS = "asserts aten attention conv fusion linear4bit llm prepack rope squeeze symint complex float64 rnn"
+PLUGINS = "asserts aten attention conv fusion linalg linear4bit llm prepack rope squeeze symint complex float64 rnn"
 MAX_SECONDS = 120
 MAX_ELEMENTS = 1 << 19  # a larger tensor may be sound and merely slow
 DTYPES = sorted(GPU_DTYPES)

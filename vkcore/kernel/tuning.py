@@ -61,6 +61,9 @@ FFT_POINTS, FFT_LARGEST_RADIX = 1024, 61
 # One workgroup takes all the steps of a recurrent layer that has at most this many weights, which is about what a
 # compute unit can cache. A larger layer takes a dispatch a step, and a workgroup this many gates. Not measured.
 RNN_LOOPED_WEIGHTS, RNN_STEP_ROWS = 1 << 16, 32
+# One workgroup factors a matrix in shared memory: 16 KiB at the first of these sizes. Jacobi's method, for singular
+# values, makes many passes, and at the second size its loops come near lavapipe 22's limit.
+LARGEST_HELD_MATRIX, LARGEST_JACOBI_MATRIX = 64, 32
 # A search through many vectors gives each workgroup a larger share, so that a compute unit gets about this many. The
 # share grows by at most the second number, since some of the vectors may be left out.
 SEARCH_GROUPS_PER_UNIT, LONGEST_SEARCH_SHARE = 8, 8
