@@ -200,6 +200,7 @@ def content(x, shape, rng):
         array = np.where(rng.random(shape) < 0.3 * x.is_wild, rng.choice(REALS, shape), array)
     else:
         array = rng.permutation(shape[0]) if x.dtype == "int32" and len(shape) == 1 else rng.integers(0, 3, shape)
+        array = rng.permutation(array.size).reshape(shape) if x.is_distinct else array
         wild = rng.choice([*WILD, *SIZES, *rng.integers(-(2**63), 2**63, 8)], shape)
         array = np.where(rng.random(shape) < rng.choice([0.1, 1]) * x.is_wild, wild, array)
     return np.asarray(array).astype(NUMPY[x.dtype])

@@ -23,6 +23,7 @@ class Operand:
     source: str = "input"  # or "constant", "prepacked", "buffer"
     layout: str = "dense"  # or a view: "permuted", "shifted", "spaced", "broadcast"
     is_wild: bool = False  # it holds extreme values
+    is_distinct: bool = False  # no integer comes twice, so no two threads write to one place
 
 
 @dataclass(frozen=True)
@@ -233,6 +234,11 @@ for _queries, _make in ((1, real), (5, real), (5, half)):
     _sinks = real(6, 1, 1)
     seed("vk.attention/sinks", _q, _kv, _kv, *_mask, SCORING, _sinks, gives=(_q.dtype,))
     seed("vk.cached_attention/sinks", _q, _new, _new, *_mask, SCORING, *_cached, _sinks, gives=(_q.dtype,) * 3)
+    _pool, _places = _make(7, 2, 4, 16, source="buffer"), Operand((3, 3 + _queries), I32, is_distinct=True)
+    _mask, _paged = (flags(_queries, 12), _mask[1]), (_pool, _pool, _places, *_rotation, None, 0.0, None)
+    seed("vk.paged_attention", _q, _new, _new, *_mask, SCORING, *_paged, gives=(_q.dtype,) * 3)
+    seed("vk.paged_attention/read", _q, *[_make(7, 2, 4, 16)] * 2, *_mask, SCORING, None, _places, gives=(_q.dtype,))
+seed("vk.page_places", whole(3, 6), whole(3, 5), whole(3, 5), real(7, 2, 4, 16), gives=(I32,))
 
 _table = real(16, source="constant")
 for _format, _levels in [

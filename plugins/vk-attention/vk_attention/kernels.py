@@ -40,6 +40,8 @@ def build_slots(call: Call, positions: Tensor, capacity: int) -> Tensor:
 
 def build_places(call: Call, tables: Tensor, pages: Tensor, offsets: Tensor, cache: Tensor) -> None:
     (batch, width), (capacity, _, page_size, _), places = tables.shape, cache.shape, call.output()
+    if places.dtype != "int32":
+        raise ValueError("the places must be int32")
     call.dispatch(
         PAGE_PLACES,
         threads=places.numel,
@@ -152,7 +154,7 @@ def build_cached(
             "table_query_step": query_step,
         },
         constants={"HEADS": rotated_heads, "KV_HEADS": k.shape[1], "DIM": dim, "HEAD_LANES": lanes},
-        parts=[new, Part(constants={"PAGE": k.shape[2] if places else 0})],
+        parts=[new, Part(constants=_page_constants(k, places))],
         guarded=True,
     )
     if y.numel:
@@ -175,7 +177,7 @@ def _scoring_part(
     sinks: Tensor | None,
     places: Tensor | None,
 ) -> Part:
-    """The arguments of scores.glsl, and the constant of pages.glsl."""
+    """The arguments of scores.glsl, and the constants of pages.glsl."""
     mask_sizes = (1, 1, 1, *mask.shape)[-4:-1] if mask else (1, 1, 1)
     logits = {name: call.dense(x) for name, x in (("MASK_TYPE", mask), ("SINKS_TYPE", sinks)) if x}
     return Part(
@@ -183,7 +185,7 @@ def _scoring_part(
         writes={"y": y},
         params={"keys": key_count(q, k, places)},
         constants={
-            "PAGE": k.shape[2] if places else 0,
+            **_page_constants(k, places),
             **{name: TYPE_CODES[x.dtype] for name, x in logits.items()},
             "MASK_AXES": sum(bit for bit, size in zip((4, 2, 1), mask_sizes, strict=True) if size > 1),
             "CAUSAL": bool(scoring.causal),
@@ -195,6 +197,10 @@ def _scoring_part(
             "DIM": q.shape[3],
         },
     )
+
+
+def _page_constants(k: Tensor, places: Tensor | None) -> dict[str, int]:
+    return {"PAGE": k.shape[2], "PAGES": k.shape[0]} if places else {"PAGE": 0}
 
 
 def _takes_one(q: Tensor, v: Tensor) -> bool:

@@ -118,7 +118,7 @@ void main() {
     uint batch = unit / (HEADS / OWN_HEADS), first_head = unit % (HEADS / OWN_HEADS) * OWN_HEADS, kv_head = first_head / GROUP;
     uint row = mask_row(batch, first_head, 0u, 1u);
     Span span = span_of(row, 0u);
-    uint slot = !APPENDS ? ~0u : IS_PAGED ? slot_of_query(slots, 0u, 1u, 0u) : min(AT_32(slots, 0u), keys - 1u);
+    uint slot = !APPENDS ? ~0u : IS_PAGED ? min(slot_of_query(slots, 0u, 1u, 0u), PAGES * PAGE_KEYS - 1u) : min(AT_32(slots, 0u), keys - 1u);
     uint target = IS_PAGED ? paged_row(slot / PAGE_KEYS, kv_head, slot) * DIM : key_start(batch, kv_head, slot);
     bool writes = APPENDS && split == 0u && first_head % GROUP == 0u && !has_fault();
 

@@ -39,7 +39,7 @@ void main() {
     }
     uint kv_head = (head - HEADS) % KV_HEADS, slot = IS_PAGED ? slot_of_query(slots, batch, queries, query) : AT_32(slots, query);
     uint target = (IS_PAGED ? paged_row(slot / PAGE_KEYS, kv_head, slot) : (batch * KV_HEADS + kv_head) * keys + slot) * DIM;
-    bool is_kept = IS_PAGED ? slot != ~0u : slot < keys;
+    bool is_kept = slot < (IS_PAGED ? PAGES * PAGE_KEYS : keys);
     if (head < HEADS + KV_HEADS) {
         load_head(new_k, NEW_K_TYPE, head_start(KEY, batch, kv_head, query), KEY, table_row);
         if (is_kept) store_head(k, K_TYPE, target);
