@@ -66,6 +66,11 @@ def test_singular_values_at_any_scale_and_rank(shape):
     check(function, (a, torch.tensor([1, 1e-25, 1e25, 1, 1]).view(5, 1, 1)))
 
 
+@pytest.mark.parametrize("size", [slow(1), 3, slow(32)])
+def test_eigenvalues_of_either_triangle(size):
+    check(lambda a: (linalg.eigvalsh(a), linalg.eigvalsh(a + 9 * torch.eye(size), "U")), (torch.randn(4, size, size),))
+
+
 def test_a_dynamic_batch():
     batches = [(well_conditioned(count, 4, 4),) for count in (3, 1, 0, 1000)]
     check(lambda a: linalg.inv(a), batches[0], more_args=batches[1:], dynamic_shapes=({0: Dim("batch", min=0)},))

@@ -17,6 +17,7 @@ _DECOMPOSED = {
     "cholesky.default": 0,
     "cholesky_inverse.default": 0,
     "cholesky_solve.default": 1,
+    "linalg_eigvalsh.default": 0,
     "linalg_householder_product.default": 0,
     "linalg_inv_ex.default": 0,
     "linalg_lu.default": 0,

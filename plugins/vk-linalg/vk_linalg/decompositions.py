@@ -111,6 +111,17 @@ def linalg_qr(a: Tensor, mode: str = "reduced") -> tuple[Tensor, Tensor]:
     return a.new_empty(0) if mode == "r" else _q(packed, tau, size), _by_columns(packed[..., :size, :].triu())
 
 
+def linalg_eigvalsh(a: Tensor, UPLO: str = "L") -> Any:
+    if not fits(a.shape, tuning.LARGEST_JACOBI_MATRIX) or not a.shape[-1]:
+        return NotImplemented
+    a = a if UPLO.upper() == "L" else a.mT
+    a = a.tril() + a.tril(-1).mT
+    # Gershgorin's discs bound the eigenvalues from below. Shifted up to zero, they are the singular values.
+    diagonal = a.diagonal(0, -2, -1)
+    shift = (a.abs().sum(-1) - diagonal.abs() - diagonal).amax(-1, keepdim=True).clamp(min=0)
+    return linalg.svdvals(a + shift.unsqueeze(-1) * _identity(a)).flip(-1) - shift
+
+
 @torch.library.custom_op("vk_linalg::pinv", mutates_args=())
 def _pinv(a: Tensor, atol: Tensor, rtol: Tensor) -> Tensor:
     """`linalg.pinv` with float32 tolerances, where PyTorch's own op holds them as float64."""

@@ -26,6 +26,7 @@ def _dispatch(call: Call, shader: Shader, a: Tensor, y: Tensor, more: Part, faul
         writes={"y": y},
         params={"rows": rows, "cols": cols},
         constants={"SIZE": size},
+        flops=a.numel * size * (200 if shader is _JACOBI else 8),  # Jacobi's method makes many passes.
         parts=[more, walk([a, y if y.shape == a.shape else a])],
         fault=fault,
     )

@@ -61,6 +61,7 @@ def _apply(call: Call, shader: Shader, x: Tensor, a: Tensor, steps: Tensor | Non
         writes={"x": x},
         params=sizes | {"row_step": a.strides[-2], "col_step": a.strides[-1]},
         constants=constants,
+        flops=8 * x.numel * size,
         parts=[walk([a.strided(batch, a.strides[:-2])])],
         fault=_BAD_PIVOT if shader is _SWAP_ROWS else "",
     )
