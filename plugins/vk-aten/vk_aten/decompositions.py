@@ -132,6 +132,24 @@ def nanmedian(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     return _middle(x, dim, keepdim, skips_nan=True)
 
 
+def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """The least of the commonest elements, and the last place that holds it."""
+    if not x.dim():
+        return _ranked(x, 0, dim, keepdim)
+    ordered = torch.sort(x, dim=dim, stable=True).values.movedim(dim, -1)
+    places = torch.arange(x.shape[dim], device=x.device)
+    run_starts = torch.where(ordered != ordered.roll(1, -1), places, 0).cummax(-1).values
+    return _ranked(x, (places - run_starts).argmax(-1, keepdim=True).movedim(-1, dim), dim, keepdim)
+
+
+def nonzero_static(x: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
+    if not x.dim() or not x.numel():
+        return x.new_full((size, x.dim()), fill_value, dtype=torch.int64)
+    places = torch.searchsorted((x != 0).flatten().cumsum(0), torch.arange(size, device=x.device), right=True)
+    indices = [places // math.prod(x.shape[axis + 1 :]) % x.shape[axis] for axis in range(x.dim())]
+    return torch.where((places < x.numel()).unsqueeze(1), torch.stack(indices, 1), fill_value)
+
+
 def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     return x.flatten().index_put((index.flatten(),), source.flatten(), accumulate).view(x.shape)
 
@@ -141,6 +159,39 @@ def index_reduce(
 ) -> Tensor:
     shape: Sequence[int] = [-1 if axis == dim % source.dim() else 1 for axis in range(source.dim())]
     return x.scatter_reduce(dim, index.view(shape).expand_as(source), source, reduce, include_self=include_self)
+
+
+def segment_reduce(
+    x: Tensor,
+    reduce: str,
+    *,
+    lengths: Tensor | None = None,
+    indices: Tensor | None = None,
+    offsets: Tensor | None = None,
+    axis: int = 0,
+    unsafe: bool = False,
+    initial: float | None = None,
+) -> Any:
+    if offsets is None and lengths is not None:
+        offsets = torch.nn.functional.pad(lengths.cumsum(-1), (1, 0))
+        if not unsafe:
+            is_sound = (lengths >= 0).all() & (offsets[..., -1] == x.shape[axis]).all()
+            torch._assert_async(is_sound, "segment_reduce needs lengths that are not negative and sum to the axis")
+    if offsets is None or indices is not None or axis % x.dim() != offsets.dim() - 1:
+        return NotImplemented
+    axis, trailing = offsets.dim() - 1, (..., *[None] * (x.dim() - offsets.dim()))
+    rows = torch.arange(x.shape[axis], device=x.device).expand(x.shape[: axis + 1])
+    # Rows before the first segment, and after the last, go to two extra segments, which are dropped.
+    segments = torch.searchsorted(offsets.long(), rows.contiguous(), right=True)[trailing].expand_as(x)
+    kinds = {"max": ("amax", -math.inf), "min": ("amin", math.inf), "prod": ("prod", 1)}
+    kind, neutral = kinds.get(reduce, kinds.get(reduce[1:], ("sum", 0)))
+    shape, wide = [*x.shape[:axis], offsets.shape[-1] + 1, *x.shape[axis + 1 :]], _widened(x)
+    result = wide.new_full(shape, neutral if initial is None else initial).scatter_reduce(axis, segments, wide, kind)
+    result = result.narrow(axis, 1, offsets.shape[-1] - 1)
+    if reduce == "mean":
+        counts = offsets.diff()[trailing]
+        result = result / (counts if initial is None else counts.clamp(min=1))
+    return result.to(x.dtype).contiguous()
 
 
 def special_spherical_bessel_j0(x: Tensor) -> Tensor:
@@ -164,11 +215,17 @@ def _trilinear(first: Tensor, second: Tensor, third: Tensor, *axes_and_unrolling
 
 
 def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Any:
-    if min >= max or x.dtype != torch.float32:  # With min >= max, the range depends on the data.
+    if min > max or x.dtype != torch.float32:
         return NotImplemented
     x = x.flatten()
-    places = ((x - min) * bins / (max - min)).clamp(0, bins - 1)
-    places = torch.where((x >= min) & (x <= max), places, bins).long()
+    low: Any = min
+    high: Any = max
+    if min == max and x.numel():  # The range is then that of the data.
+        torch._assert_async(x.isfinite().all(), "histc needs a range for data that is not finite")
+        is_flat = (x.amin() == x.amax()).float()
+        low, high = x.amin() - is_flat, x.amax() + is_flat
+    places = ((x - low) * bins / (high - low)).clamp(0, bins - 1)
+    places = torch.where((x >= low) & (x <= high), places, bins).long()
     return x.new_zeros(bins + 1).index_put((places,), x.new_ones(()), accumulate=True)[:bins]
 
 
@@ -187,6 +244,45 @@ def fmin(a: Tensor, b: Tensor) -> Tensor:
 def lcm(a: Tensor, b: Tensor) -> Tensor:
     divisor = torch.gcd(a, b)
     return (a.div(torch.where(divisor == 0, 1, divisor), rounding_mode="trunc") * b).abs()
+
+
+def _power_of_two(exponent: Tensor) -> Tensor:
+    """Exact, for exponents from -126 to 127."""
+    return ((exponent.int() + 127) << 23).view(torch.float32)
+
+
+def ldexp(x: Tensor, exponent: Tensor) -> Any:
+    if x.dtype != torch.float32 or exponent.dtype in (torch.float16, torch.bfloat16):
+        return NotImplemented
+    if exponent.is_floating_point():
+        return x * exponent.exp2()
+    exponent = exponent.long().clamp(-300, 300)  # In three steps, since the factor alone may leave float32's range.
+    third = exponent.div(3, rounding_mode="trunc")
+    return x * _power_of_two(third) * _power_of_two(third) * _power_of_two(exponent - 2 * third)
+
+
+def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
+    bits = x.float().view(torch.int32)
+    is_denormal = bits & 0x7F800000 == 0
+    # A denormal's bits, read as an integer, are its value times 2 ** 149.
+    normal = torch.where(is_denormal, (bits & 0x7FFFFF).float().view(torch.int32), bits)
+    field = normal >> 23 & 0xFF
+    is_special = (field == 0) | (field == 0xFF)
+    mantissa = (bits & -0x80000000 | normal & 0x7FFFFF | 0x3F000000).view(torch.float32).to(x.dtype)
+    return torch.where(is_special, x, mantissa), torch.where(is_special, 0, field - 126 - 149 * is_denormal.int())
+
+
+def nextafter(x: Tensor, target: Tensor) -> Any:
+    if not x.dtype == target.dtype == torch.float32:
+        return NotImplemented
+    bits, target_bits = x.view(torch.int32), target.view(torch.int32)
+    # These integers count the floats from zero, in both directions.
+    rank, target_rank = (torch.where(item < 0, -(item & 0x7FFFFFFF), item) for item in (bits, target_bits))
+    moved = torch.where(
+        rank == 0, target_bits & -0x80000000 | 1, bits - 1 + 2 * ((rank < target_rank) == (rank > 0)).int()
+    )
+    moved = torch.where(rank == target_rank, target_bits, moved)
+    return torch.where(x.isnan() | target.isnan(), 0x7FC00000, moved).view(torch.float32)
 
 
 def round(x: Tensor, *, decimals: int) -> Any:

@@ -12,7 +12,8 @@ _OURS = (
     "addbmm var_mean.correction native_dropout searchsorted.Scalar bucketize.Tensor bucketize.Scalar _cdist_forward "
     "_pdist_forward _embedding_bag _embedding_bag_forward_only kthvalue median median.dim nanmedian nanmedian.dim put "
     "index_reduce special_spherical_bessel_j0 polygamma _trilinear histc unbind_copy.int fmax fmin lcm "
-    "round.decimals linalg_vector_norm _is_all_true _is_any_true"
+    "round.decimals linalg_vector_norm _is_all_true _is_any_true mode nonzero_static ldexp.Tensor frexp.Tensor "
+    "nextafter segment_reduce"
 )
 # PyTorch has decompositions for these, but does not apply them when it exports.
 _PYTORCHS = (
