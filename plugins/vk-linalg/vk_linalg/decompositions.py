@@ -112,8 +112,10 @@ def linalg_qr(a: Tensor, mode: str = "reduced") -> tuple[Tensor, Tensor]:
 
 
 def linalg_eigvalsh(a: Tensor, UPLO: str = "L") -> Any:
-    if not fits(a.shape, tuning.LARGEST_JACOBI_MATRIX) or not a.shape[-1]:
+    if not fits(a.shape, tuning.LARGEST_JACOBI_MATRIX):
         return NotImplemented
+    if not a.shape[-1]:
+        return a.new_empty(a.shape[:-1])
     a = a if UPLO.upper() == "L" else a.mT
     a = a.tril() + a.tril(-1).mT
     # Gershgorin's discs bound the eigenvalues from below. Shifted up to zero, they are the singular values.
