@@ -36,7 +36,9 @@ def patterns() -> Iterator[Pattern]:
         yield Pattern(function.__name__.replace("_", "-"), function, [_X, tables, tables], replace, check=check)
     # It is a part of the forms above, so it waits for them.
     example = [(*_X[:-1], _X[-1] // 2, 2), _SHARED, _SHARED]
-    yield Pattern("separate-pairs", forms.separate_pairs, example, _replace_separate, check=_check_separate, priority=-1)
+    yield Pattern(
+        "separate-pairs", forms.separate_pairs, example, _replace_separate, check=_check_separate, priority=-1
+    )
     yield Pattern(
         "complex-pairs", forms.complex_pairs, [_X, (_SHARED, "complex64")], _replace_complex, check=_check_complex
     )
