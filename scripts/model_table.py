@@ -14,6 +14,7 @@ from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -37,6 +38,18 @@ WRONG, FAILED, UNBUILT = "gives wrong logits", "fails with no clear error", "was
 _SLOW_IMPORTS = ["torch._dynamo", "torch._export.utils", "vk_llm.engine_export", "vkcore.compiler.pipeline"]
 
 
+class _FirstOfEquals(torch.overrides.TorchFunctionMode):
+    """PyTorch leaves open which of equal scores `topk` takes, and scores after a ReLU do tie. vkcore takes the first."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self._topk if function in (torch.topk, torch.Tensor.topk) else function)(*args, **kwargs or {})
+
+    @staticmethod
+    def _topk(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+        ordered = x.sort(dim=dim, descending=largest, stable=True)
+        return torch.return_types.topk([part.narrow(dim, 0, k) for part in ordered])
+
+
 @torch.no_grad()
 def verdict_on(kind: str) -> tuple[str, str]:
     """One of the verdicts above, and its details."""
@@ -48,18 +61,23 @@ def verdict_on(kind: str) -> tuple[str, str]:
     except Exception as error:
         return UNBUILT, repr(error)
     ids = torch.randint(3, VOCABULARY, (1, ENDS[-1]))
+
+    def eager(**inputs: Any) -> Any:
+        with _FirstOfEquals():
+            return model(**inputs)
+
     try:
         program = compile_decoder(model, context=CONTEXT, chunk=2 * WINDOW)
         with vkcore.load(program) as loaded:
             decoder = Decoder(loaded, context=CONTEXT, chunk=2 * WINDOW, prepare=False)
             for start, end in zip((0, *ENDS), ENDS, strict=False):
                 list(decoder.generate(ids[0, start:end].tolist(), 1, position=start))
-                expected = model(input_ids=ids[:, :end], use_cache=False).logits[0, -1]
+                expected = eager(input_ids=ids[:, :end], use_cache=False).logits[0, -1]
                 difference = (torch.from_numpy(decoder.logits()) - expected).abs().max() / expected.abs().max()
                 if not difference <= TOLERANCE:
                     return WRONG, f"by {difference:.1e} after {end} tokens"
         batched = compile_engine(model, context=CONTEXT, max_context=POSITIONS, chunk=2 * WINDOW)
-        if not (error_in_engine := largest_error(batched, model, CONTEXT, VOCABULARY)) <= TOLERANCE:
+        if not (error_in_engine := largest_error(batched, eager, CONTEXT, VOCABULARY)) <= TOLERANCE:
             return WRONG, f"by {error_in_engine:.1e} in the engine"
     except vkcore.VkcoreError as error:
         return REFUSED, str(error)

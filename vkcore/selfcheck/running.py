@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from vkcore.runtime.vulkan.device import open_device
 from vkcore.selfcheck import case as cases
 
 _TIMED_CALLS = 3
+_WARMING_SECONDS = 0.5  # An idle GPU lowers its clocks, and needs about this much work to raise them.
 
 
 def probe_layout(device: int) -> Iterator[dict[str, Any]]:
@@ -93,9 +95,12 @@ def _ancestors(result: Value) -> set[Node]:
 
 def _speed(model: Model, case: cases.Case) -> dict[str, Any]:
     """The speed of the dispatch that does the most work. Copies to and from the host do not count."""
+    until = time.monotonic() + _WARMING_SECONDS
+    while time.monotonic() < until:
+        model(*case.inputs)
     timings = [one for one in profiling.profile(model, case.inputs, {}, _TIMED_CALLS) if one.op != "(transfer)"]
     is_bandwidth = case.header.measures == "bandwidth"
-    work, time = max((one.bytes if is_bandwidth else one.flops, one.microseconds) for one in timings)
-    if not (work and time):
+    work, took = max((one.bytes if is_bandwidth else one.flops, one.microseconds) for one in timings)
+    if not (work and took):
         return {}
-    return {"microseconds": time} | ({"gb_per_s": work / time / 1e3} if is_bandwidth else {"tflops": work / time / 1e6})
+    return {"microseconds": took} | ({"gb_per_s": work / took / 1e3} if is_bandwidth else {"tflops": work / took / 1e6})
