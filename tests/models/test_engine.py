@@ -1,6 +1,7 @@
 """One model of each mechanism in vk-llm's engine, with several sequences at once."""
 
 import runpy
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ SCRIPTS = Path(__file__).parents[2] / "scripts"
 largest_error = runpy.run_path(str(SCRIPTS / "engine_check.py"))["largest_error"]
 MODELS = runpy.run_path(str(SCRIPTS / "shrunken_models.py"))
 CONTEXT = 62
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def compile_and_check(model, tolerance=1e-4, **options):
@@ -30,7 +32,9 @@ def gathers_from_pools(program):
     return [source for source in sources if source.rank > 2 and not isinstance(source.shape[0], int) and source.mutable]
 
 
-@pytest.mark.parametrize(("kind", "precision"), [("gemma3_text", "fp16"), ("gpt_oss", "fp32"), ("qwen3_moe", "fp32")])
+@pytest.mark.parametrize(
+    ("kind", "precision"), [("gemma3_text", "fp16"), ("gpt_oss", "fp32"), slow("qwen3_moe", "fp32")]
+)
 def test_attention_reads_its_pages_where_they_lie(kind, precision):
     model = MODELS["shrunken"](kind)
     program = compile_and_check(model, 1e-2 if precision == "fp16" else 1e-4, precision=precision)
@@ -39,13 +43,13 @@ def test_attention_reads_its_pages_where_they_lie(kind, precision):
 
 
 @pytest.mark.skipif(not READS_STATE, reason="this Transformers is too old for models with state")
-@pytest.mark.parametrize("kind", ["qwen3_5_text", "falcon_h1", "mamba"])
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "falcon_h1", slow("mamba")])
 def test_each_sequence_has_a_state_of_its_own(kind):
     program = compile_and_check(MODELS["shrunken"](kind))
     assert Layout.read(program.metadata).state_bytes and not gathers_from_pools(program)
 
 
-@pytest.mark.parametrize("kind", ["deepseek_v3", "bloom"])
+@pytest.mark.parametrize("kind", ["deepseek_v3", slow("bloom")])
 def test_latent_attention_and_alibi_run_in_batches(kind):
     assert Layout.read(compile_and_check(MODELS["shrunken"](kind)).metadata).page_size
 

@@ -64,7 +64,7 @@ def options_of(monkeypatch, run):
         raise Reached(options)
 
     def call(model, **flags):
-        monkeypatch.setattr(building, "compile_decoder", stop)
+        monkeypatch.setattr(building, "compile_engine", stop)
         with pytest.raises(Reached) as caught:
             run(model, **flags)
         return caught.value.args[0].get("quantize"), caught.value.args[0]["precision"]

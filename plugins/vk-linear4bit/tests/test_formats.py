@@ -66,7 +66,8 @@ def test_one_row_and_many(format, has_table, precision):
     assert kernels_of(program) == {f"vk.linear{format.bits}bit": 1}
 
 
-@pytest.mark.parametrize("case", range(len(FORMATS)))
+# A software driver takes half a minute to compile each of the widest tiles.
+@pytest.mark.parametrize("case", [pytest.param(n, marks=[pytest.mark.slow] * (n < 4)) for n in range(len(FORMATS))])
 def test_tiles_that_unpack_in_registers(case, monkeypatch):
     """Each tile shape runs ragged with a split depth, and whole. Only a GPU with a known layout skips shared memory."""
     shape, is_whole = tuning.DIRECT_TILES.shapes[case // 2], bool(case % 2)

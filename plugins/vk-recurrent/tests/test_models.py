@@ -55,11 +55,12 @@ def test_the_ops_run_in_pytorch_when_the_plugin_is_disabled(shrunk):
 
 
 def forgetting(op):
-    return lambda *args: op(*args[:-2], torch.zeros_like(args[-2]), args[-1])
+    """Each op's last arguments are the state, the positions and the slots."""
+    return lambda *args: op(*args[:-3], torch.zeros_like(args[-3]), *args[-2:])
 
 
 def never_starting_over(op):
-    return lambda *args: op(*args[:-1], args[-1] + 1)
+    return lambda *args: op(*args[:-2], args[-2] + 1, args[-1])
 
 
 @pytest.mark.parametrize("fault", [forgetting, never_starting_over])
@@ -74,8 +75,15 @@ def never_starting_over(op):
 )
 def test_a_stand_in_that_computes_something_else_is_not_trusted(shrunk, kind, op, fault, monkeypatch):
     monkeypatch.setattr(stand_ins, op, fault(getattr(torch_ops, op)))
-    with pytest.raises(vkcore.VkcoreError, match="its logits differ"):
-        compile_decoder(shrunk(kind), context=CONTEXT)
+    model = shrunk(kind)
+    if fault is forgetting or op == "causal_convolution":
+        with pytest.raises(vkcore.VkcoreError, match="its logits differ"):
+            compile_decoder(model, context=CONTEXT)
+        return
+    # A step of one token clears the state itself, so that slow way is still right.
+    with pytest.warns(UserWarning, match="only token by token"):
+        program = compile_decoder(model, context=CONTEXT)
+    assert_decodes(program, model)
 
 
 @pytest.mark.usefixtures("shrunk")

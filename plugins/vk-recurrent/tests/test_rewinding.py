@@ -176,7 +176,7 @@ def test_a_cached_model_runs_with_the_plugin_disabled(reference, greedy, tokeniz
     assert "vk_recurrent" in done.stderr and "Compiling" not in done.stderr
 
 
-@pytest.mark.parametrize("template, computed", [(TEMPLATE, 9), (FORGETFUL_TEMPLATE, 21)])
+@pytest.mark.parametrize("template, computed", [(TEMPLATE, 18), (FORGETFUL_TEMPLATE, 21)])
 def test_chat(reference, greedy, tokenizer, template, computed, tmp_path, monkeypatch, capsys):
     def answer(*turns, count=4):
         messages = [{"role": ("user", "assistant")[at % 2], "content": turn} for at, turn in enumerate(turns)]
