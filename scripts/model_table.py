@@ -39,7 +39,7 @@ _SLOW_IMPORTS = ["torch._dynamo", "torch._export.utils", "vk_llm.engine_export",
 
 
 class _FirstOfEquals(torch.overrides.TorchFunctionMode):
-    """PyTorch leaves open which of equal scores `topk` takes, and scores after a ReLU do tie. vkcore takes the first."""
+    """PyTorch leaves open which of equal scores `topk` takes, and scores after a ReLU tie. vkcore takes the first."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (self._topk if function in (torch.topk, torch.Tensor.topk) else function)(*args, **kwargs or {})
