@@ -5,6 +5,7 @@ import torch
 
 import vkcore
 from vkcore.runtime.profiling import profile
+from vkcore.runtime.vulkan import vk
 from vkcore.runtime.vulkan.commands import Commands, Fence
 from vkcore.testing import assert_same, module_of
 
@@ -53,6 +54,25 @@ def test_a_dispatch_too_large_for_one_piece_is_divided(rows, depth, cols, check,
         for scale, pending in enumerate(queued, start=1):
             assert_same(pending.result(), products(args[0] * scale, args[1]))
         assert [timing.groups for timing in profile(model, args, {}, repeats=1)] == groups
+
+
+def test_a_call_whose_later_piece_is_refused_leaves_the_model_right(monkeypatch):
+    """Some of the workgroups that share a tile have then been counted, and the rest have not."""
+    args, submit = (torch.randn(70, 20000), torch.randn(20000, 9) / 141), Fence.submit
+    monkeypatch.setenv("VKCORE_PIECE_GFLOP", "0.002")
+    with vkcore.load(vkcore.compile(module_of(torch.mm), args, fallback=False), check=False) as model:
+        expected, pieces = model(*args), model._session.executor.workspace.slots[0].earlier_fences
+        for refused in pieces[-4:]:
+
+            def failing(fence, commands, refused=refused):
+                if fence is refused:
+                    raise vk.VulkanError("vkQueueSubmit", vk.lib.VK_ERROR_OUT_OF_HOST_MEMORY)
+                submit(fence, commands)
+
+            with monkeypatch.context() as patch, pytest.raises(vkcore.VkcoreError, match="out of memory"):
+                patch.setattr(Fence, "submit", failing)
+                model(-args[0], args[1])
+            assert torch.equal(model(*args), expected)
 
 
 def test_a_short_call_is_one_submission(program, eager, submissions):

@@ -11,6 +11,7 @@ import numpy as np
 
 from vkcore.errors import VkcoreError
 from vkcore.program.graph import Value
+from vkcore.runtime.fault import Fault
 from vkcore.runtime.host_copy import copy_into, copy_out
 from vkcore.runtime.memory.device_tensor import DeviceTensor
 from vkcore.runtime.memory.heap import Allocation
@@ -25,14 +26,6 @@ _CLOSING_SLICES = 5  # how long closing waits for the device, in slices of 50 ms
 Host = MutableMapping[Value, Any]
 # Runs a recording in place of the plain replay, and waits for it. The checking mode and the profiler are such.
 Runner = Callable[[Workspace, Plan, Recording, Slot], None]
-
-
-class Fault(VkcoreError):
-    """A shader reported an error."""
-
-    def __init__(self, message: str, wrote_state: bool) -> None:
-        super().__init__(message)
-        self.wrote_state = wrote_state
 
 
 @dataclass(eq=False, repr=False)  # the recording's arrays show memory that closing frees, so they are never printed
@@ -75,7 +68,12 @@ class Executor:
             self.collect_all()
             self.runner(self.workspace, entry.plan, recording, slot)
         else:
-            slot.submit(self.workspace.device, recording.commands, is_awaited)
+            try:
+                slot.submit(self.workspace.device, recording.commands, is_awaited)
+            except VkcoreError as error:
+                if len(recording.commands) > 1:  # Earlier pieces may have run.
+                    raise Fault(str(error), entry.plan.writes_state) from error
+                raise
         running.append(submission)
         return submission
 

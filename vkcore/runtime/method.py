@@ -18,6 +18,7 @@ from vkcore.program.graph import Value
 from vkcore.program.report import is_cpu_op
 from vkcore.runtime.arguments import assemble, check_device, check_writable, write_back
 from vkcore.runtime.cpu.host import HostStep
+from vkcore.runtime.fault import Fault
 from vkcore.runtime.memory.device_tensor import DeviceTensor
 from vkcore.runtime.memory.state import State
 from vkcore.runtime.planning.lowering import Lowering
@@ -140,6 +141,9 @@ class Method:
         except (VkcoreError, MemoryError) as error:
             session.needs_reset = False
             session.needs_recovery = bool(executor and executor.runner)  # the checking mode may stop anywhere
+            if isinstance(error, Fault):  # the device ran only a part of a partition
+                session.needs_recovery = True
+                pending._wrote_state |= error.wrote_state
             failure = out_of_memory(error) if isinstance(error, MemoryError) else error
             if pending._wrote_state and _STATE_WRITTEN not in str(error):
                 failure = VkcoreError(f"{failure}{_STATE_WRITTEN}")
